@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+
+# Without an NVIDIA driver, take a CPU build of torch where pip is offered one, and spare gigabytes of CUDA.
+CPU_TORCH := torch==2.13.0+cpu
+
+.PHONY: serve test lint gpu-check
+
+serve: $(VENV)/.runtime  ## make serve ARGS="Qwen/Qwen3-4B --port 8080"
+	$(BIN)/hotzone serve $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.dev build/hotzone
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	cd build && $(BIN)/mypy --config-file ../pyproject.toml -p hotzone
+	cd build && $(BIN)/lint-imports --config ../pyproject.toml
+
+# Installs nothing, so that it runs without a network: it takes $(VENV) if there is one, else $(PYTHON) as it is.
+gpu-check: build/hotzone
+	PYTHONPATH=build:$$PYTHONPATH $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m hotzone.server.gpu_check $(ARGS)
+
+# The four source folders under their import name, for tools that cannot follow setuptools' mapping.
+build/hotzone:
+	mkdir -p $@
+	for folder in compression kernels models server; do ln -s ../../$$folder $@/$$folder; done
+
+$(VENV)/.runtime: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	command -v nvidia-smi >/dev/null || $(BIN)/pip install --quiet --no-deps '$(CPU_TORCH)' 2>/dev/null || true
+	$(BIN)/pip install --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.runtime
+	$(BIN)/pip install --editable '.[dev]'
+	touch $@

@@ -1,0 +1,135 @@
+"""Paged attention that reads blocks where they lie, with an online softmax.
+
+A program takes one tile's queries for one KV head, so that grouped heads read their keys once.
+When that makes too few programs to fill the card, the keys are split among several and merged.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _absorb(
+    state: tl.tuple,
+    queries: tl.tensor,
+    pages: tl.tensor,
+    table: tl.tensor,
+    places: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    scale: tl.tensor,
+    CAUSAL: tl.constexpr,
+    KEYS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> tl.tuple:
+    """Take the keys from `start` to `stop` into the running softmax."""
+    sums, peak, total = state
+    steps, columns = tl.arange(0, KEYS), tl.arange(0, PADDED)
+    cells = steps[:, None] * SIZE + columns[None, :]
+    for offset in tl.range(start, stop, KEYS, num_stages=1 if CAUSAL else None):
+        block = tl.load(table + offset // BLOCK_SIZE).to(tl.int64)
+        page = pages + (block * KV_HEADS * 2 * BLOCK_SIZE + offset % BLOCK_SIZE) * SIZE
+        real = columns[None, :] < SIZE
+        if CAUSAL:
+            # Past the sequence's end lies whatever the block's last owner left, NaN included.
+            real = real & (offset + steps[:, None] < stop)
+        keys = tl.load(page + cells, real, other=0.0)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if CAUSAL:
+            scores = tl.where(offset + steps[None, :] <= places[:, None], scores, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - higher[:, None])
+        shrink = tl.exp2(peak - higher)
+        values = tl.load(page + BLOCK_SIZE * SIZE + cells, real, other=0.0)
+        sums = tl.dot(weights.to(values.dtype), values, sums * shrink[:, None], input_precision="ieee")
+        peak, total = higher, total * shrink + tl.sum(weights, 1)
+    return sums, peak, total
+
+
+@triton.jit(do_not_specialize=["first_tile"])
+def attend(
+    out: tl.tensor,
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    queries: tl.tensor,
+    kv: tl.tensor,
+    tiles: tl.tensor,
+    blocks: tl.tensor,
+    positions: tl.tensor,
+    first_tile: tl.tensor,
+    scale: tl.tensor,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """The grid is (tiles, KV heads, splits). With `parts`, results go there for `merge`, not to `out`."""
+    tile, head, split = tiles + (first_tile + tl.program_id(0)) * 3, tl.program_id(1), tl.program_id(2)
+    first, count, table = tl.load(tile), tl.load(tile + 1), blocks + tl.load(tile + 2)
+    rows, columns = tl.arange(0, ROWS), tl.arange(0, PADDED)
+    used = rows < count * GROUP
+    real = used[:, None] & (columns[None, :] < SIZE)
+    corner = (first.to(tl.int64) * KV_HEADS + head) * GROUP * SIZE
+    cells = (rows // GROUP * KV_HEADS * GROUP + rows % GROUP)[:, None] * SIZE + columns[None, :]
+    own = tl.load(queries + corner + cells, real, other=0.0)
+    places = tl.load(positions + first + rows // GROUP, used, other=0)
+
+    length = tl.load(positions + first + count - 1) + 1
+    share = tl.cdiv(length, tl.num_programs(2) * KEYS) * KEYS
+    start = split * share
+    stop = tl.minimum(length, start + share)
+    # Every row sees all the keys before `diagonal`, so those need no mask.
+    diagonal = tl.maximum(start, tl.minimum(stop, tl.load(positions + first) + 1) // KEYS * KEYS)
+
+    pages = kv + head * 2 * BLOCK_SIZE * SIZE
+    state = tl.zeros((ROWS, PADDED), tl.float32), tl.full((ROWS,), -1e20, tl.float32), tl.zeros((ROWS,), tl.float32)
+    state = _absorb(
+        state, own, pages, table, places, start, diagonal, scale, False, KEYS, KV_HEADS, SIZE, PADDED, BLOCK_SIZE
+    )
+    state = _absorb(
+        state, own, pages, table, places, diagonal, stop, scale, True, KEYS, KV_HEADS, SIZE, PADDED, BLOCK_SIZE
+    )
+    sums, peak, total = state
+
+    total = tl.maximum(total, 1e-30, propagate_nan=tl.PropagateNan.ALL)  # a split may hold no key that a row sees
+    if parts is None:
+        tl.store(out + corner + cells, sums / total[:, None], real)
+    else:
+        part = ((tl.program_id(0) * KV_HEADS + head) * ROWS + rows) * tl.num_programs(2) + split
+        tl.store(parts + part[:, None] * SIZE + columns[None, :], sums / total[:, None], real)
+        tl.store(log_totals + part, peak + tl.log2(total), used)
+
+
+@triton.jit(do_not_specialize=["first_tile", "splits"])
+def merge(
+    out: tl.tensor,
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    tiles: tl.tensor,
+    first_tile: tl.tensor,
+    splits: tl.tensor,
+    ROWS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    """The grid is (tiles, KV heads, rows)."""
+    tile, head, row = tiles + (first_tile + tl.program_id(0)) * 3, tl.program_id(1), tl.program_id(2)
+    if row < tl.load(tile + 1) * GROUP:
+        steps, columns = tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED)
+        part = ((tl.program_id(0) * KV_HEADS + head) * ROWS + row) * splits + steps
+        logs = tl.load(log_totals + part, steps < splits, other=float("-inf"))
+        shares = tl.exp2(logs - tl.max(logs))
+        real = (steps[:, None] < splits) & (columns[None, :] < SIZE)
+        results = tl.load(parts + part[:, None] * SIZE + columns[None, :], real, other=0.0)
+        token = (tl.load(tile) + row // GROUP).to(tl.int64)
+        target = out + ((token * KV_HEADS + head) * GROUP + row % GROUP) * SIZE
+        tl.store(target + columns, tl.sum(results * shares[:, None], 0) / tl.sum(shares), columns < SIZE)

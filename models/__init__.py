@@ -1,0 +1,1 @@
+"""Model configs, weights and the decoder."""

@@ -1,0 +1,39 @@
+"""Find a model's files: in a folder, or on the Hugging Face hub."""
+
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
+
+from hotzone.models.config import ModelError
+
+_DESCRIPTION = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+_WEIGHTS = ["model*.safetensors"]
+
+
+def locate(model: str, *, weights: bool) -> Path:
+    """The model's folder. Without `weights`, only its config and tokenizer are downloaded."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        folder = _download(model, _DESCRIPTION + _WEIGHTS * weights)
+    if not (folder / "config.json").is_file():
+        raise ModelError(f"{model} has no config.json")
+    return folder
+
+
+def _download(model: str, patterns: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except GatedRepoError as error:
+        raise ModelError(f"{model} is gated: accept its licence on huggingface.co, then run `hf auth login`") from error
+    except (RepositoryNotFoundError, HFValidationError) as error:
+        raise ModelError(f"{model} is neither a folder nor a model on huggingface.co") from error
+    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise ModelError(f"{model} is not a folder, and cannot be downloaded: {cause}") from error

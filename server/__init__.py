@@ -1,0 +1,1 @@
+"""The server: command line, HTTP API, chat turns, engine and cache."""

@@ -1,0 +1,65 @@
+"""What the server tells its operator: Prometheus metrics, the cache's state, and a log line for each request."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from hotzone.server.api.usage import Usage
+from hotzone.server.engine.engine import Engine
+
+log = logging.getLogger("hotzone")
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+
+
+def cache_state(engine: Engine) -> dict[str, Any]:
+    stats = engine.stats()
+    blocks = {"total": stats.total_blocks, "in_use": stats.used_blocks, "cached": stats.cached_blocks}
+    blocks["free"] = stats.total_blocks - stats.used_blocks - stats.cached_blocks
+    device = {
+        "location": str(engine.device),
+        "blocks": blocks,
+        "bytes": {state: count * engine.block_bytes for state, count in blocks.items()},
+        "hits": stats.counters.hits,
+        "hit_tokens": stats.counters.reused_tokens,
+        "evictions": stats.evictions,
+    }
+    return {"block_size": engine.block_size, "block_bytes": engine.block_bytes, "tiers": {"device": device}}
+
+
+class Metrics(Collector):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.registry = registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        self._requests = Counter("hotzone_requests", "Generation requests", ["route", "outcome"], registry=registry)
+        self._first_token, self._duration = (
+            Histogram(f"hotzone_{name}_seconds", f"From arrival to the {end}", buckets=_SECONDS, registry=registry)
+            for name, end in (("time_to_first_token", "first token"), ("request_duration", "last token"))
+        )
+
+    def record(self, route: str, outcome: str, usage: Usage | None) -> None:
+        self._requests.labels(route, outcome).inc()
+        if usage:
+            self._first_token.observe(usage.first_token_seconds)
+            self._duration.observe(usage.total_seconds)
+        log.info("%s %s", route, usage or outcome)
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._engine.stats()
+        counts = asdict(stats.counters) | {"evictions": stats.evictions, "preemptions": stats.preemptions}
+        for name, count in counts.items():
+            yield CounterMetricFamily(f"hotzone_{name}", f"The engine's {name.replace('_', ' ')}", count)
+        yield GaugeMetricFamily("hotzone_requests_running", "Sequences being computed", stats.running)
+        yield GaugeMetricFamily("hotzone_requests_waiting", "Sequences waiting for room", stats.waiting)
+        memory = GaugeMetricFamily("hotzone_cache_bytes", "KV cache memory", labels=["tier", "state"])
+        for name, tier in cache_state(self._engine)["tiers"].items():
+            for state, size in tier["bytes"].items():
+                memory.add_metric([name, state], size)
+        yield memory

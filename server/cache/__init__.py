@@ -1,0 +1,1 @@
+"""The bookkeeping of the KV cache. It holds block numbers, never tensors."""

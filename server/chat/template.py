@@ -1,0 +1,89 @@
+"""A conversation as the text that the model's chat template makes of it."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from transformers import PreTrainedTokenizerFast
+
+from hotzone.compression.conversation import Conversation, Message, Tool, ToolCall
+from hotzone.server.chat.markers import Markers, unescape
+from hotzone.server.engine.request import RequestError
+
+# Arguments of apply_chat_template itself, and variables through which a client could spell the template's markers.
+_RESERVED = re.compile(
+    r"messages|conversations?|tools|chat_template|tokenize\w*|return_\w+|padding|truncation|max_length|self"
+    r"|add_generation_prompt|continue_final_message|\w+_token"
+)
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, source: str | None = None) -> None:
+        self.markers = Markers(tokenizer)
+        self._tokenizer = tokenizer
+        self.source: str = source or (tokenizer.get_chat_template(tools=[]) if tokenizer.chat_template else "")
+        split_at = re.findall(r"""split\(\s*['"]([^'"]+)['"]""", self.source)
+        self._parsed_markers = frozenset(split_at) & self.markers.ids.keys()
+
+    def render(self, conversation: Conversation, variables: Mapping[str, Any], *, reply: bool = True) -> str:
+        """Escaped text, for `Markers.encode`. With `reply`, it ends where the assistant starts to write."""
+        if not self.source:
+            raise RequestError("this model has no chat template: start the server with --chat-template FILE")
+        if reserved := next(filter(_RESERVED.fullmatch, variables), None):
+            raise RequestError(f"chat_template_kwargs may not set {reserved!r}")
+        messages = [self._escaped(message) for message in conversation.messages]
+        escape = self.markers.escape_json
+        return self._apply(messages, escape(conversation.tools), reply, escape(dict(variables)))
+
+    def _apply(
+        self, messages: list[dict[str, Any]], tools: Sequence[Tool], reply: bool, variables: Mapping[str, Any]
+    ) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages,
+                tools=tools or None,
+                chat_template=self.source,
+                add_generation_prompt=reply,
+                tokenize=False,
+                **variables,
+            )
+        except Exception as error:  # a template is a program, and can raise anything
+            raise RequestError(f"the chat template refused the request: {unescape(str(error))}") from error
+
+    def _escaped(self, message: Message) -> dict[str, Any]:
+        fields = {
+            "reasoning_content": message.reasoning,
+            "tool_calls": [_call(call) for call in message.tool_calls] or None,
+            "tool_call_id": message.tool_call_id,
+            "name": message.name,
+        }
+        present = self.markers.escape_json({key: value for key, value in fields.items() if value is not None})
+        escaped = {"role": message.role, "content": self.markers.escape(message.content), **present}
+        if message.role == "assistant" and any(marker in message.content for marker in self._parsed_markers):
+            escaped["content"] = self._spare_parsed_markers(message.content, escaped)
+        return escaped
+
+    def _spare_parsed_markers(self, content: str, message: dict[str, Any]) -> str:
+        """Some templates cut reasoning out of a reply by its markers. Spare no more of them than that takes."""
+
+        def sparing(end: int) -> str:
+            return self.markers.escape(content, lambda match: match[1] in self._parsed_markers and match.start() <= end)
+
+        def outcome(text: str) -> str:
+            exchange = [{"role": "user", "content": "?"}, {**message, "content": text, "tool_calls": []}]
+            return unescape(self._apply(exchange * 2, (), False, {}))
+
+        *fewer, everything = map(sparing, sorted({-1, *map(content.rfind, self._parsed_markers)}))
+        intended = outcome(everything)
+        return next((text for text in fewer if outcome(text) == intended), everything)
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    try:
+        arguments = json.loads(call.arguments)
+    except ValueError:
+        arguments = None
+    if not isinstance(arguments, dict):  # cut off, most likely; many templates can only write an object
+        arguments = {"arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

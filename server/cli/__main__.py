@@ -1,0 +1,3 @@
+from hotzone.server.cli.main import app
+
+app(prog_name="hotzone")

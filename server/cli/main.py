@@ -1,0 +1,15 @@
+"""The `hotzone` command. Each subcommand imports torch only once it runs, so that help is quick."""
+
+import typer
+
+from hotzone.server.cli.bench import bench
+from hotzone.server.cli.serve import serve
+
+app = typer.Typer(
+    help="An LLM server for agents, with its own KV cache and cache-aware context compression.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (serve, bench):
+    app.command(context_settings={"auto_envvar_prefix": "HOTZONE"})(command)

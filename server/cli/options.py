@@ -1,0 +1,55 @@
+"""Options, and ways of talking to the user, that several commands share."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not match:
+        raise typer.BadParameter(f"{text!r} is not a size such as 512MB or 4GiB")
+    number, unit, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** (" kmgt".index(unit or " ")))
+
+
+def format_size(size: float) -> str:
+    power = min(4, max(0, int(size).bit_length() - 1) // 10)
+    return f"{size / 1024**power:.{1 if power else 0}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """What the user can put right gets one line, and no traceback."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        typer.echo(f"hotzone: {error}", err=True)
+        raise typer.Exit(1) from error
+
+
+def read_template(file: Path | None) -> str | None:
+    return file.read_text(encoding="utf-8-sig") if file else None
+
+
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Dtype = Annotated[str, typer.Option(help="auto, bfloat16, float16 or float32.")]
+LoadFormat = Annotated[
+    Literal["auto", "safetensors", "dummy"], typer.Option(help="dummy makes random weights from a config alone.")
+]
+MaxModelLen = Annotated[
+    int | None,
+    typer.Option(min=2, help="The context, in tokens. By default the smaller of the model's and the pool's."),
+]
+KvCacheMemory = Annotated[
+    int | None,
+    typer.Option(parser=parse_size, metavar="SIZE", help="The KV pool, such as 4GiB. By default from free memory."),
+]
+ChatTemplateFile = Annotated[
+    Path | None,
+    typer.Option(exists=True, dir_okay=False, metavar="FILE", help="A Jinja file, in place of the model's."),
+]

@@ -1,0 +1,1 @@
+"""The engine: scheduling, running the model and sampling."""

@@ -1,0 +1,175 @@
+"""The engine as programs use it: a core that steps on a thread of its own."""
+
+import asyncio
+import queue
+import threading
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+import torch
+
+from hotzone.kernels.batch import BLOCK_SIZE
+from hotzone.server.cache.chain import Scope
+from hotzone.server.engine.core import Core, Counters, log
+from hotzone.server.engine.generation import Generation, Listener
+from hotzone.server.engine.loading import load
+from hotzone.server.engine.request import EngineError, Output, Request, Sampling
+from hotzone.server.engine.settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class Stats:
+    total_blocks: int
+    used_blocks: int
+    cached_blocks: int
+    """Written and reusable, but in no request's use."""
+    evictions: int
+    running: int
+    waiting: int
+    preemptions: int
+    counters: Counters
+
+
+class Engine:
+    """Safe to call from any thread or event loop. Leaving a stream of outputs early cancels its request."""
+
+    def __init__(self, settings: EngineSettings, loader: Callable[[EngineSettings], Core] = load) -> None:
+        self._wake = threading.Event()
+        self._stopped: str | None = None
+        # Loading happens on the engine's thread too: OpenMP keeps a team for each thread that uses it,
+        # and wakes its workers more slowly once there are more of them than cores.
+        loaded: Future[Core] = Future()
+        self._thread = threading.Thread(target=self._run, args=(partial(loader, settings), loaded), daemon=True)
+        self._thread.start()
+        self.core = core = loaded.result()
+
+        pool = core.runner.pool
+        self.tokenizer = core.tokenizer
+        self.token_bytes = core.token_bytes
+        self.defaults = core.defaults
+        self.context = core.context
+        self.device, self.dtype = pool.device, pool.dtype
+        self.block_size = BLOCK_SIZE
+        self.block_bytes = pool.nbytes // pool.shape[1]
+        self.check, self.check_tokens = core.check, core.check_tokens
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stopped = self._stopped or "the engine was closed"
+        self._wake.set()
+        self._thread.join()
+
+    @property
+    def failure(self) -> str | None:
+        """Why the engine no longer serves, if it does not."""
+        return self._stopped
+
+    def generate(self, request: Request) -> Generator[Output, None, None]:
+        inbox: queue.SimpleQueue[Output | EngineError] = queue.SimpleQueue()
+        generations = self._submit(request, inbox.put)
+        try:
+            unfinished = len(generations)
+            while unfinished:
+                output = _unwrap(inbox.get())
+                unfinished -= output.finish is not None
+                yield output
+        finally:
+            self.core.cancel(generations)
+
+    async def stream(self, *requests: Request) -> AsyncGenerator[Output, None]:
+        """Like `generate`, for asyncio. Several requests run together, and their choices are numbered through."""
+        loop = asyncio.get_running_loop()
+        inbox: asyncio.Queue[tuple[int, Output | EngineError]] = asyncio.Queue()
+
+        def deliver(first_choice: int, item: Output | EngineError) -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(inbox.put_nowait, (first_choice, item))
+
+        generations: list[Generation] = []
+        try:
+            for request in requests:
+                generations += self._submit(request, partial(deliver, len(generations)))
+            unfinished = len(generations)
+            while unfinished:
+                first_choice, item = await inbox.get()
+                output = _unwrap(item)
+                unfinished -= output.finish is not None
+                yield replace(output, choice=first_choice + output.choice) if first_choice else output
+        finally:
+            self.core.cancel(generations)
+
+    def cached_tokens(self, tokens: Sequence[int], scope: Scope) -> int:
+        """How many of the leading tokens are in the cache now. Asking refreshes nothing."""
+        chain = self.core.cache.chain(tokens, scope)
+        with self.core.lock:
+            return self.core.cache.resumable(chain, len(chain))
+
+    def clear_cache(self, api_key: str | None = None) -> None:
+        with self.core.lock:
+            self.core.cache.clear(api_key)
+
+    def stats(self) -> Stats:
+        core, pool, scheduler = self.core, self.core.keeper.pool, self.core.scheduler
+        with core.lock:
+            return Stats(
+                total_blocks=len(pool.blocks),
+                used_blocks=len(pool.blocks) - pool.available,
+                cached_blocks=pool.cached,
+                evictions=pool.evictions,
+                running=len(scheduler.running),
+                waiting=len(scheduler.waiting),
+                preemptions=scheduler.preemptions,
+                counters=replace(core.counters),
+            )
+
+    def _submit(self, request: Request, listener: Listener) -> list[Generation]:
+        with self.core.lock:
+            if self._stopped:
+                raise EngineError(self._stopped)
+            generations = self.core.add(request, listener)
+        self._wake.set()
+        return generations
+
+    @torch.inference_mode()
+    def _run(self, load_core: Callable[[], Core], loaded: Future[Core]) -> None:
+        try:
+            core = load_core()
+            _warm_up(core)
+        except Exception as error:
+            loaded.set_exception(error)
+            return
+        loaded.set_result(core)
+        try:
+            while self._wake.wait() and not self._stopped:
+                self._wake.clear()
+                while core.scheduler.busy and not self._stopped:
+                    core.step()
+        except Exception as error:
+            log.exception("The engine died")
+            self._stopped = f"the engine died: {error}"
+        with core.lock:
+            core.fail([*core.scheduler.running, *core.scheduler.waiting], self._stopped or "")
+
+
+def _unwrap(item: Output | EngineError) -> Output:
+    if isinstance(item, EngineError):
+        raise item
+    return item
+
+
+def _warm_up(core: Core) -> None:
+    """Compile the kernels now, and leave no trace of it."""
+    prompt = [0] * min(core.context - 1, 40)
+    core.add(Request(prompt, Sampling(max_tokens=2, top_p=0.9, ignore_eos=True)), _unwrap)
+    while core.scheduler.busy:
+        core.step()
+    core.cache.clear(None)
+    core.counters = Counters()

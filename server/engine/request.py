@@ -1,0 +1,126 @@
+"""What goes into the engine, and what comes out."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+from hotzone.server.cache.chain import Scope
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS = 64
+
+
+class RequestError(ValueError):
+    """A request that cannot be served as it is. The message says why."""
+
+
+class ContextOverflowError(RequestError):
+    def __init__(self, tokens: int, maximum: int) -> None:
+        # Agents look for these words before they compact their history.
+        super().__init__(f"prompt is too long: {tokens} tokens > {maximum} maximum")
+
+
+class EngineError(RuntimeError):
+    """The engine failed while serving a request."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to generate. `Engine.defaults` has the values from the model's generation config."""
+
+    max_tokens: int | None = None
+    """Cut down to the room left in the context. None takes all of it."""
+    n: int = 1
+    temperature: float = 1.0
+    top_k: int = 0
+    """0 or -1 keeps every token."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    """Report each token's log-probability, with this many of the likeliest alternatives."""
+
+    def __post_init__(self) -> None:
+        ranges = {
+            "max_tokens": (0, math.inf),
+            "n": (1, MAX_CHOICES),
+            "temperature": (0, 100),
+            "top_k": (-1, math.inf),
+            "top_p": (0, 1),
+            "min_p": (0, 1),
+            "presence_penalty": (-2, 2),
+            "frequency_penalty": (-2, 2),
+            "repetition_penalty": (0.01, 100),
+            "logprobs": (0, MAX_LOGPROBS),
+        }
+        for name, (low, high) in ranges.items():
+            value = getattr(self, name)
+            if value is not None and not low <= value <= high:
+                allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+                raise RequestError(f"{name} must be {allowed}, not {value}")
+        if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
+            raise RequestError("logit_bias values must be between -100 and 100")
+        if isinstance(self.stop, str) or len(self.stop) > MAX_STOP_STRINGS:
+            raise RequestError(f"stop must be a list of at most {MAX_STOP_STRINGS} strings")
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < 1e-5 or self.top_k == 1 or self.top_p == 0
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    sampling: Sampling = field(default_factory=Sampling)
+    scope: Scope = field(default_factory=Scope)
+    score_from: int | None = None
+    """Report the log-probabilities of the prompt's own tokens, from this index (at least 1) on."""
+
+
+class Logprob(NamedTuple):
+    """The model's own log-probabilities, before any bias, penalty or temperature."""
+
+    token: int
+    value: float
+    alternatives: list[tuple[int, float]]
+
+
+FinishReason: TypeAlias = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Finish:
+    """How a choice ended, with the engine's own counts for it."""
+
+    reason: FinishReason
+    stop_string: str | None
+    prompt_tokens: int
+    reused_tokens: int
+    generated_tokens: int
+    prefill_seconds: float
+    """Device time of the steps that held the prompt, shared out by tokens."""
+    first_token_seconds: float
+    total_seconds: float
+
+
+@dataclass(frozen=True)
+class Output:
+    """What one step added to one of a request's `n` choices."""
+
+    choice: int
+    tokens: list[int]
+    text: str
+    """Whole characters only, and never part of a stop string."""
+    logprobs: list[Logprob]
+    prompt_logprobs: list[Logprob]
+    """All of them, in a choice's first output."""
+    finish: Finish | None

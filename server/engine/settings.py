@@ -1,0 +1,24 @@
+"""What an engine is started with."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    model: str = DEFAULT_MODEL
+    """A hub name or a folder."""
+    device: str = "auto"
+    dtype: str = "auto"
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    max_model_len: int | None = None
+    kv_cache_memory: int | None = None
+    """Bytes."""
+    token_budget: int | None = None
+    """Tokens in one step. By default, what suits the device."""
+    max_running: int | None = None
+    """Sequences in one step. By default, what suits the device."""
+    graphs: bool = True
+    progress: bool = False

@@ -1,0 +1,1 @@
+"""`make gpu-check`: correctness and speed on a card, with no network, weights or web framework."""

@@ -1,0 +1,89 @@
+"""Speed on random weights of well-known shapes, as a share of what the card can do."""
+
+import asyncio
+import gc
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AutoConfig
+
+from hotzone.models.config import ModelConfig
+from hotzone.server.engine.settings import EngineSettings
+from hotzone.server.gpu_check.rig import Rig
+from hotzone.server.measure.speed import Speed, measure
+from hotzone.server.measure.targets import InProcess
+
+
+def _shape(family: str, layers: int, hidden: int, inner: int, heads: int, kv: int, vocabulary: int) -> dict[str, Any]:
+    return {
+        "model_type": family,
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv,
+        "head_dim": hidden // heads,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": 40960,
+    }
+
+
+SHAPES = {
+    "Llama-3.2-1B": _shape("llama", 16, 2048, 8192, 32, 8, 128256) | {"tie_word_embeddings": True},
+    "Qwen3-8B": _shape("qwen3", 36, 4096, 12288, 32, 8, 151936),
+}
+TOY_SHAPES = {"toy": _shape("llama", 1, 32, 64, 2, 1, 256)}
+
+
+class Ceilings(NamedTuple):
+    bandwidth: float
+    """Bytes read in a second."""
+    matmul: float
+    """FLOPs in a second."""
+
+    @classmethod
+    def measure(cls, rig: Rig) -> "Ceilings":
+        side = 64 if rig.toy else 8192
+        square = torch.randn(side, side, device=rig.device, dtype=rig.half)
+        data = torch.ones(8 * side * side, device=rig.device)
+        return cls(data.nbytes / rig.seconds(data.sum), 2 * side**3 / rig.seconds(lambda: square @ square))
+
+
+def save_shape(scratch: Path, name: str, shape: dict[str, Any]) -> EngineSettings:
+    AutoConfig.for_model(**shape).save_pretrained(scratch / name)
+    return EngineSettings(str(scratch / name), load_format="dummy")
+
+
+def models(rig: Rig, scratch: Path, ceilings: Ceilings) -> Iterator[str]:
+    contexts, tokens, streams, runs = ([20], 2, 2, 1) if rig.toy else ([512, 8192], 128, 32, 3)
+    for name, shape in (TOY_SHAPES if rig.toy else SHAPES).items():
+        gc.collect()  # the pool is sized from free memory, so the last engine must be gone
+        with rig.engine(save_shape(scratch, name, shape), rig.half) as engine:
+            config = engine.core.runner.model.config
+            for context in contexts:
+                # The first run compiles what this length needs.
+                _, *timed = (asyncio.run(measure(InProcess(engine), context, tokens, streams)) for _ in range(runs + 1))
+                yield _describe(name, config, Speed.median(timed), streams, ceilings)
+        del engine
+
+
+def _describe(name: str, config: ModelConfig, speed: Speed, streams: int, ceilings: Ceilings) -> str:
+    hidden, queries, keys = (
+        config.source.hidden_size,
+        config.heads * config.head_size,
+        config.kv_heads * config.head_size,
+    )
+    layer = hidden * (2 * queries + 2 * keys + 3 * config.source.intermediate_size)
+    bytes_per_token = 2 * (config.layers * (layer + 2 * keys * speed.context) + hidden * config.vocabulary)
+    flops_per_token = 2 * config.layers * (layer + queries * speed.context)
+    return (
+        f"{name} at {speed.context:,}: "
+        f"prefill {speed.prefill:,.0f} tokens/s ({speed.prefill * flops_per_token / ceilings.matmul:.0%} of matmul), "
+        f"decode {speed.decode:,.0f} ({speed.decode * bytes_per_token / ceilings.bandwidth:.0%} of bandwidth), "
+        f"{streams} streams {speed.concurrent_decode:,.0f}"
+    )
+
+
+STEPS = (models,)

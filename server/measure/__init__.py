@@ -1,0 +1,1 @@
+"""Measurements that users run: speed, and the checks for a GPU."""

@@ -1,0 +1,65 @@
+"""Compiles every launch that the GPU back end makes, for real cards, with no card. Prints JSON.
+
+It is a script because Triton decides on import whether it compiles or interprets.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from functools import partial
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction, mangle_type
+
+from hotzone.kernels.gpu import Card, GpuKernels
+from hotzone.server.gpu_check.kernels import Heads, kernel_errors
+
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+CASES = [
+    (torch.bfloat16, Heads(15, 5, 64)),
+    (torch.bfloat16, Heads(32, 8, 128, normed=True)),
+]
+compiled = {}
+
+
+def compile_instead(architecture, kernel, *arguments, grid, warmup, **keywords):
+    options = {name: keywords.pop(name) for name in ("num_warps", "num_stages", "enable_fp_fusion") if name in keywords}
+    values = dict(zip(kernel.arg_names, arguments, strict=False)) | keywords
+    constants = {p.name: values[p.name] for p in kernel.params if p.is_constexpr or values[p.name] is None}
+    signature = {name: "constexpr" if name in constants else mangle_type(values[name]) for name in kernel.arg_names}
+    tensors = [index for index, name in enumerate(kernel.arg_names) if isinstance(values[name], torch.Tensor)]
+    assert all(values[kernel.arg_names[index]].data_ptr() % 16 == 0 for index in tensors)
+    key = repr((architecture, kernel.__name__, signature, constants))
+    if key in compiled:
+        return
+    source = ASTSource(kernel, signature, constants, {(index,): [["tt.divisibility", 16]] for index in tensors})
+    binary = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(binary.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    compiled[key] = {
+        "kernel": kernel.__name__,
+        "architecture": architecture,
+        "constants": {name: value for name, value in constants.items() if name in ("ROWS", "SIZE", "parts")},
+        "shared": binary.metadata.shared,
+        "shared_limit": SHARED_MEMORY[architecture],
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "matrix": bool(re.search(r"wgmma|mma\.sync", binary.asm["ptx"])),
+        "wide_loads": bool(re.search(r"ld\.global[.\w]*\.v4|cp\.async\.cg", binary.asm["ptx"])),
+    }
+
+
+for architecture, shared_memory in SHARED_MEMORY.items():
+    JITFunction.run = lambda *args, run=partial(compile_instead, architecture), **kwargs: run(*args, **kwargs)
+    for dtype, heads in CASES:
+        for multiprocessors in (1, 132):  # unsplit, and split
+            kernels = GpuKernels(torch.device("cpu"), dtype, Card(multiprocessors, shared_memory))
+            kernel_errors(kernels, heads, [(70, 1), (0, 70)])
+json.dump(list(compiled.values()), sys.stdout)

@@ -1,0 +1,44 @@
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from hotzone.server.cli.main import app
+from hotzone.server.cli.options import parse_size
+
+SMALL_BENCH = ["--context", "70", "--tokens", "3", "--streams", "2", "--runs", "1", "--json"]
+
+
+def run(*arguments, **options):
+    return CliRunner().invoke(app, list(map(str, arguments)), **options)
+
+
+@pytest.mark.parametrize(("text", "size"), [("512MB", 512 * 10**6), ("4GiB", 2**32), ("1.5 kib", 1536), ("70", 70)])
+def test_sizes(text, size):
+    assert parse_size(text) == size
+
+
+def test_a_busy_port_named_in_the_environment_gets_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = run("serve", env={"HOTZONE_PORT": str(taken.getsockname()[1])})
+    assert result.exit_code == 1
+    assert result.stderr.count("\n") == 1 and "already in use" in result.stderr
+
+
+def test_a_missing_model_gets_one_line():
+    result = run("serve", "/no/such/folder", "--port", "0")
+    assert result.stderr == "hotzone: /no/such/folder is neither a folder nor a model on huggingface.co\n"
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, hotzone.server.cli.main; assert not {'torch', 'fastapi', 'numpy'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_bench_measures_a_url_and_an_engine(server, tiny_model):
+    for target in (["--url", f"{server.url}/v1"], [tiny_model(), "--kv-cache-memory", "4MB"]):
+        (speed,) = json.loads(run("bench", *target, *SMALL_BENCH).stdout)
+        assert speed["context"] == 70 and min(speed.values()) > 0
