@@ -1,26 +1,72 @@
 """A conversation, whatever wire format it came in."""
 
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
 from typing import Any, Literal, TypeAlias
 
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 Tool: TypeAlias = dict[str, Any]
 """A definition in OpenAI's form: `{"type": "function", "function": {"name": ..., ...}}`."""
 
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+
 
 class ConversationError(ValueError):
     """Messages that cannot be read. The text names the place and the cause."""
 
 
-@dataclass(frozen=True, slots=True)
+def parse_json(text: str) -> Any:
+    """A client that cuts a tool result can leave half an emoji, which no tokenizer takes. It becomes U+FFFD."""
+    value = json.loads(text)
+    if not _SURROGATE_ESCAPE.search(text):
+        return value
+    return json.loads(
+        json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    )
+
+
+def digest(*fields: str | bytes) -> bytes:
+    """A name for the fields together."""
+    hasher = hashlib.sha256()
+    for item in fields:
+        data = item.encode(errors="surrogatepass") if isinstance(item, str) else item
+        hasher.update(len(data).to_bytes(8, "little"))
+        hasher.update(data)
+    return hasher.digest()[:16]
+
+
+def prefix_digests(digests: Iterable[bytes], start: bytes = b"") -> list[bytes]:
+    """Entry n names the first n together."""
+    return list(accumulate(digests, digest, initial=start))
+
+
+@dataclass(frozen=True)
 class ToolCall:
     id: str
     name: str
     arguments: str
     """JSON, unless the reply that held it was cut off."""
 
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        try:
+            parsed = parse_json(self.arguments)
+        except (ValueError, RecursionError):
+            parsed = None
+        return parsed if isinstance(parsed, dict) else {"arguments": self.arguments}
 
-@dataclass(frozen=True, slots=True)
+    @cached_property
+    def meaning(self) -> bytes:
+        """The same for two calls that differ only in their ids and in how their arguments are serialised."""
+        return digest(self.name, json.dumps(self.values, sort_keys=True))
+
+
+@dataclass(frozen=True)
 class Message:
     role: Role
     content: str = ""
@@ -31,8 +77,40 @@ class Message:
     index: int | None = field(default=None, compare=False)
     """Where it stands in the request's own array."""
 
+    @cached_property
+    def meaning(self) -> bytes:
+        """Ignores ids, and the white space that clients trim from a reply."""
+        if self.role != "assistant":
+            return digest(self.role, self.content)
+        calls = (call.meaning for call in self.tool_calls)
+        return digest(self.role, self.content.strip(), (self.reasoning or "").strip(), *calls)
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True)
 class Conversation:
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
+
+
+def with_calls(messages: Sequence[Message]) -> Iterator[tuple[Message, ToolCall | None]]:
+    """Each message, with the call that it answers. Ids may repeat between turns, or be missing."""
+    unanswered: list[ToolCall] = []
+    for message in messages:
+        call = None
+        if message.tool_calls:
+            unanswered = list(message.tool_calls)
+        elif message.role == "tool" and unanswered:
+            place = next((n for n, other in enumerate(unanswered) if other.id == message.tool_call_id), 0)
+            call = unanswered.pop(place)
+        yield message, call
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """The scalars in a JSON value, in an order that does not depend on how its keys were written."""
+    if isinstance(value, dict):
+        value = [value[key] for key in sorted(value)]
+    if isinstance(value, list):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value

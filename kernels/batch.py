@@ -23,6 +23,10 @@ class Span(NamedTuple):
     outputs: int = 1
     """How many of the last tokens the caller wants hidden states for."""
 
+    @property
+    def decodes(self) -> bool:
+        return len(self.tokens) == self.outputs == 1
+
 
 class Tiling(NamedTuple):
     """Attention works on tiles: runs of tokens from one span. Decoding makes short ones, prefill long ones."""

@@ -8,7 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from functools import partial
+from functools import partialmethod
 
 import torch
 import triton
@@ -27,7 +27,7 @@ CASES = [
 compiled = {}
 
 
-def compile_instead(architecture, kernel, *arguments, grid, warmup, **keywords):
+def compile_instead(kernel, architecture, *arguments, grid, warmup, **keywords):
     options = {name: keywords.pop(name) for name in ("num_warps", "num_stages", "enable_fp_fusion") if name in keywords}
     values = dict(zip(kernel.arg_names, arguments, strict=False)) | keywords
     constants = {p.name: values[p.name] for p in kernel.params if p.is_constexpr or values[p.name] is None}
@@ -57,7 +57,7 @@ def compile_instead(architecture, kernel, *arguments, grid, warmup, **keywords):
 
 
 for architecture, shared_memory in SHARED_MEMORY.items():
-    JITFunction.run = lambda *args, run=partial(compile_instead, architecture), **kwargs: run(*args, **kwargs)
+    JITFunction.run = partialmethod(compile_instead, architecture)
     for dtype, heads in CASES:
         for multiprocessors in (1, 132):  # unsplit, and split
             kernels = GpuKernels(torch.device("cpu"), dtype, Card(multiprocessors, shared_memory))

@@ -1,5 +1,7 @@
 """What several test files use."""
 
+import asyncio
+import json
 import random
 import re
 import subprocess
@@ -14,6 +16,8 @@ from pathlib import Path
 import httpx
 import openai
 
+from hotzone.compression.openai_format import read_conversation
+from hotzone.server.chat.turn import ChatRequest
 from hotzone.server.engine.request import Request, Sampling
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -104,3 +108,44 @@ def serving(*arguments, env=None, command=None):
         finally:
             process.terminate()
             process.wait(60)
+
+
+def source_file(functions, name="step"):
+    body = (
+        "def {name}_{n}(values, weights):\n"
+        "    total_{n} = sum(value * weight for value, weight in zip(values, weights))\n"
+        "    if total_{n} < 0:\n"
+        "        raise ValueError('the total of {name} {n} is negative, which no caller expects')\n"
+        "    return total_{n} / len(values)\n\n"
+    )
+    return "".join(body.format(n=n, name=name) for n in range(functions))
+
+
+def numbered(text):
+    return "\n".join(f"{number:6}\t{line}" for number, line in enumerate(text.split("\n"), 1))
+
+
+def agent_session(*exchanges, system="Be brief.", task="Fix the bug."):
+    """Each exchange is a shell command, or a tool's name and arguments, and then its result."""
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": task}]
+    for number, (call, result) in enumerate(exchanges):
+        name, arguments = ("bash", {"command": call}) if isinstance(call, str) else call
+        made = {"id": f"c{number}", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
+        messages.append({"role": "assistant", "content": f"Step {number}.", "tool_calls": [made]})
+        messages.append({"role": "tool", "tool_call_id": made["id"], "content": result})
+    return messages
+
+
+def tool(name, **properties):
+    parameters = {"type": "object", "properties": {key: {"type": kind} for key, kind in properties.items()}}
+    return {"type": "function", "function": {"name": name, "description": f"Does {name}.", "parameters": parameters}}
+
+
+def take_turn(chat, messages, tools=None, *, sampling=None, **options):
+    """One turn of a `Chat`: the turn as prepared, and its events."""
+
+    async def events():
+        return [event async for event in chat.run(turn)]
+
+    turn = chat.prepare(ChatRequest(read_conversation(messages, tools), sampling or Sampling(max_tokens=1), **options))
+    return turn, asyncio.run(events())

@@ -23,7 +23,7 @@ runpy.run_module("hotzone.server.gpu_check")
     assert run.returncode == 0, run.stdout + run.stderr
     for check in ("attention", "against transformers", "graphs against eager", "against the allocator"):
         assert re.search(f"^ok .*{check}", run.stdout, re.MULTILINE)
-    assert "of bandwidth" in run.stdout
+    assert "of bandwidth" in run.stdout and "sample session on toy, cache" in run.stdout
 
 
 def test_every_kernel_compiles_for_real_cards():

@@ -14,7 +14,7 @@ from hotzone.server.chat.service import Chat
 def create_app(chat: Chat, model_name: str) -> FastAPI:
     # The documentation pages would load scripts from elsewhere. /openapi.json is served.
     app = FastAPI(title="hotzone", version=version("hotzone"), docs_url=None, redoc_url=None)
-    app.state.server = Server(chat.engine, chat, Metrics(chat.engine), model_name)
+    app.state.server = Server(chat.engine, chat, Metrics(chat), model_name)
     handle_errors(app)
     for routes in (openai_chat, openai_completions, utility):
         app.include_router(routes.router)

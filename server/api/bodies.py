@@ -1,7 +1,5 @@
 """Reading request bodies: what the dialects share."""
 
-import json
-import re
 from collections.abc import Callable, Coroutine
 from dataclasses import fields, replace
 from typing import Any
@@ -10,21 +8,14 @@ from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict
 
+from hotzone.compression.conversation import parse_json
 from hotzone.server.cache.chain import Scope
 from hotzone.server.engine.request import Sampling
-
-_SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]|\xed[\xa0-\xbf]")
 
 
 class _TextRequest(Request):
     async def json(self) -> Any:
-        body = await self.body()
-        value = json.loads(body)
-        if not _SURROGATE_ESCAPE.search(body):
-            return value
-        # A client that cuts a tool result can leave half an emoji, which no tokenizer takes.
-        text = json.dumps(value, ensure_ascii=False)
-        return json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+        return parse_json((await self.body()).decode("utf-8-sig", "replace"))
 
 
 class TextRoute(APIRoute):

@@ -6,6 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
+from dataclasses import asdict
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from fastapi.responses import JSONResponse, Response
@@ -14,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 from hotzone.server.api.errors import Failure
 from hotzone.server.api.metrics import Metrics
 from hotzone.server.api.usage import Usage
+from hotzone.server.chat.report import Report
 from hotzone.server.engine.request import EngineError, Finish
 
 E = TypeVar("E")
@@ -30,7 +32,12 @@ class Writer(ABC, Generic[E]):
 
     def __init__(self, choices_per_prompt: int = 1) -> None:
         self.finishes: dict[int, Finish] = {}
+        self.report: Report | None = None
         self._choices_per_prompt = choices_per_prompt
+
+    @property
+    def extension(self) -> Json:
+        return {"hotzone": asdict(self.report)} if self.report else {}
 
     @property
     def usage(self) -> Usage:
@@ -78,7 +85,7 @@ class Delivery(Response, Generic[E]):
             work.cancel()
             watch.cancel()
             usage = self._writer.usage if self._outcome == "completed" else None
-            self._metrics.record(scope["route"].path, self._outcome, usage)
+            self._metrics.record(scope["route"].path, self._outcome, usage, self._writer.report)
 
     async def _until_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":

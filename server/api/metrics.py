@@ -10,10 +10,22 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from hotzone.server.api.usage import Usage
+from hotzone.server.chat.report import Report
+from hotzone.server.chat.service import Chat
 from hotzone.server.engine.engine import Engine
 
 log = logging.getLogger("hotzone")
 
+_FIGURES = {
+    "original_tokens": "Prompt tokens before compression",
+    "prompt_tokens": "Prompt tokens after compression",
+    "hot_tokens": "Tokens that should have been reusable",
+    "preserved_tokens": "Hot tokens that were reused",
+    "reused_tokens": "Tokens whose states were reused",
+    "reused_bytes": "Bytes of reused states",
+    "computed_tokens": "Prompt tokens that were computed",
+    "prefill_seconds": "Device time spent on prompts",
+}
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 
 
@@ -33,8 +45,8 @@ def cache_state(engine: Engine) -> dict[str, Any]:
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, chat: Chat) -> None:
+        self._chat, self._engine = chat, chat.engine
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -43,19 +55,39 @@ class Metrics(Collector):
             Histogram(f"hotzone_{name}_seconds", f"From arrival to the {end}", buckets=_SECONDS, registry=registry)
             for name, end in (("time_to_first_token", "first token"), ("request_duration", "last token"))
         )
+        self._turns = Counter("hotzone_turns", "Chat turns", ["turn"], registry=registry)
+        self._misses = Counter("hotzone_misses", "Chat turns that were not warm", ["reason"], registry=registry)
+        self._figures = {
+            name: Counter(f"hotzone_chat_{name}", about, registry=registry) for name, about in _FIGURES.items()
+        }
 
-    def record(self, route: str, outcome: str, usage: Usage | None) -> None:
+    def record(self, route: str, outcome: str, usage: Usage | None, report: Report | None) -> None:
         self._requests.labels(route, outcome).inc()
         if usage:
             self._first_token.observe(usage.first_token_seconds)
             self._duration.observe(usage.total_seconds)
-        log.info("%s %s", route, usage or outcome)
+        if report:
+            self._record_turn(report)
+        verdict = f"; {report.turn}{f' ({report.miss.reason})' if report.miss else ''}" if report else ""
+        log.info("%s %s%s", route, usage or outcome, verdict)
+
+    def _record_turn(self, report: Report) -> None:
+        self._turns.labels(report.turn).inc()
+        if report.miss:
+            self._misses.labels(report.miss.reason).inc()
+        derived = {
+            "preserved_tokens": min(report.reused_tokens, report.hot_tokens),
+            "prefill_seconds": report.prefill_ms / 1000,
+        }
+        for name, counter in self._figures.items():
+            counter.inc((vars(report) | derived)[name])
 
     def collect(self) -> Iterator[Metric]:
         stats = self._engine.stats()
         counts = asdict(stats.counters) | {"evictions": stats.evictions, "preemptions": stats.preemptions}
         for name, count in counts.items():
             yield CounterMetricFamily(f"hotzone_{name}", f"The engine's {name.replace('_', ' ')}", count)
+        yield CounterMetricFamily("hotzone_compressor_failures", "Results left as sent", self._chat.compressor_failures)
         yield GaugeMetricFamily("hotzone_requests_running", "Sequences being computed", stats.running)
         yield GaugeMetricFamily("hotzone_requests_waiting", "Sequences waiting for room", stats.waiting)
         memory = GaugeMetricFamily("hotzone_cache_bytes", "KV cache memory", labels=["tier", "state"])

@@ -10,11 +10,12 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from hotzone.compression.openai_format import read_conversation
+from hotzone.compression.session import Mode
 from hotzone.server.api.bodies import OpenAIBody, TextRoute
 from hotzone.server.api.context import Server, ThisServer
 from hotzone.server.api.delivery import Delivery, Json, Writer
-from hotzone.server.chat.events import Ended, Event, Text
-from hotzone.server.chat.service import ChatRequest
+from hotzone.server.chat.events import Ended, Event, Reported, Text
+from hotzone.server.chat.turn import ChatRequest
 from hotzone.server.engine.request import Logprob
 
 router = APIRouter(route_class=TextRoute)
@@ -27,6 +28,7 @@ class ChatBody(OpenAIBody):
     logprobs: bool | None = None
     top_logprobs: int | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    compression: Mode | None = None
 
     def request(self, server: Server) -> ChatRequest:
         sampling = self.sampling(
@@ -35,7 +37,7 @@ class ChatBody(OpenAIBody):
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )
         conversation = read_conversation(self.messages, self.tools)
-        return ChatRequest(conversation, sampling, self.scope(), self.chat_template_kwargs or {})
+        return ChatRequest(conversation, sampling, self.scope(), self.chat_template_kwargs or {}, self.compression)
 
 
 @router.post("/v1/chat/completions")
@@ -47,8 +49,8 @@ async def chat_completions(body: ChatBody, server: ThisServer) -> Response:
 @router.post("/v1/chat/completions/render")
 def render(body: ChatBody, server: ThisServer) -> Json:
     """The prompt exactly as the model would get it."""
-    turn = server.chat.prepare(body.request(server))
-    return {"prompt": turn.text, "token_ids": list(turn.tokens)}
+    turn = server.chat.prepare(body.request(server), read_only=True)
+    return {"prompt": turn.prompt.text, "token_ids": list(turn.prompt.tokens)}
 
 
 @dataclass
@@ -70,21 +72,25 @@ class _ChatWriter(Writer[Event]):
         return [self._chunk(index, {"role": "assistant", "content": ""}) for index in range(len(self._choices))]
 
     def feed(self, event: Event) -> Iterator[Json]:
-        choice = self._choices[event.choice]
         match event:
+            case Reported():
+                self.report = event.report
             case Text():
+                choice = self._choices[event.choice]
                 logprobs = [self._logprob(logprob) for logprob in event.logprobs]
                 choice.content.append(event.text)
                 choice.logprobs += logprobs
                 yield self._chunk(event.choice, {"content": event.text}, logprobs)
             case Ended():
                 self.finishes[event.choice] = event.finish
-                choice.finish_reason = event.finish.reason
-                yield self._chunk(event.choice, {})
+                self._choices[event.choice].finish_reason = event.finish.reason
 
     def end(self) -> Iterator[Json]:
+        chunks = [self._chunk(index, {}) for index in range(len(self._choices))]
         if self._body.streams_usage:
-            yield {**self._chunk(0, {}), "choices": [], "usage": self.usage.for_openai()}
+            chunks.append({**chunks[0], "choices": [], "usage": self.usage.for_openai()})
+        yield from chunks[:-1]
+        yield chunks[-1] | self.extension
 
     def heartbeat(self) -> Json:
         return self._chunk(next((i for i in range(len(self._choices)) if i not in self.finishes), 0), {})
@@ -99,7 +105,13 @@ class _ChatWriter(Writer[Event]):
             }
             for index, choice in enumerate(self._choices)
         ]
-        return {**self._head, "object": "chat.completion", "choices": choices, "usage": self.usage.for_openai()}
+        return {
+            **self._head,
+            "object": "chat.completion",
+            "choices": choices,
+            "usage": self.usage.for_openai(),
+            **self.extension,
+        }
 
     def _chunk(self, index: int, delta: Json, logprobs: list[Json] | None = None) -> Json:
         choice = {

@@ -77,5 +77,5 @@ async def cache(server: ThisServer) -> Json:
 
 @router.delete("/cache")
 def clear_cache(server: ThisServer) -> Json:
-    server.engine.clear_cache()
+    server.chat.clear()
     return cache_state(server.engine)

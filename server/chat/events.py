@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from hotzone.server.chat.report import Report
 from hotzone.server.engine.request import Finish, Logprob
 
 
@@ -19,4 +20,11 @@ class Ended:
     finish: Finish
 
 
-Event: TypeAlias = Text | Ended
+@dataclass(frozen=True)
+class Reported:
+    """The last event of a turn."""
+
+    report: Report
+
+
+Event: TypeAlias = Text | Ended | Reported

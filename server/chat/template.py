@@ -1,6 +1,5 @@
 """A conversation as the text that the model's chat template makes of it."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -80,10 +79,4 @@ class ChatTemplate:
 
 
 def _call(call: ToolCall) -> dict[str, Any]:
-    try:
-        arguments = json.loads(call.arguments)
-    except ValueError:
-        arguments = None
-    if not isinstance(arguments, dict):  # cut off, most likely; many templates can only write an object
-        arguments = {"arguments": call.arguments}
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.values}}

@@ -18,22 +18,19 @@ if TYPE_CHECKING:
 
 def bench(
     model: Annotated[str | None, typer.Argument(help="A hub name or a folder; with --url, the served name.")] = None,
-    url: Annotated[str | None, typer.Option(help="An OpenAI-compatible server, in place of an engine here.")] = None,
-    api_key: Annotated[str | None, typer.Option(help="For --url.")] = None,
+    url: options.Url = None,
+    api_key: options.ClientKey = None,
     context: Annotated[list[int], typer.Option(min=1, help="A prompt length; repeatable.")] = [512, 4096],  # noqa: B006
     tokens: Annotated[int, typer.Option(min=1, help="Tokens to generate.")] = 64,
     streams: Annotated[int, typer.Option(min=1, help="Concurrent requests that share the prompt.")] = 8,
     runs: Annotated[int, typer.Option(min=1, help="The median of this many is reported.")] = 3,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: options.AsJson = False,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     load_format: options.LoadFormat = "auto",
     kv_cache_memory: options.KvCacheMemory = None,
 ) -> None:
     """Measure prefill, decode and concurrent speed."""
-    from rich.console import Console
-    from rich.table import Table
-
     from hotzone.server.measure.targets import InProcess, Remote
 
     with options.plain_errors(), ExitStack() as stack:
@@ -50,12 +47,9 @@ def bench(
     if as_json:
         typer.echo(json.dumps([asdict(speed) for speed in speeds], indent=2))
         return
-    table = Table(caption=f"Medians of {runs}")
-    for title in ("Context", "Prefill, tokens/s", "Decode, tokens/s", "Cached, ms", f"{streams} streams, tokens/s"):
-        table.add_column(title, justify="right")
-    for speed in speeds:
-        table.add_row(f"{speed.context:,}", *(f"{value:,.1f}" for value in astuple(speed)[1:]))
-    Console().print(table)
+    headings = ["Context", "Prefill, tokens/s", "Decode, tokens/s", "Cached, ms", f"{streams} streams, tokens/s"]
+    rows = [[f"{speed.context:,}", *(f"{value:,.1f}" for value in astuple(speed)[1:])] for speed in speeds]
+    options.print_table(f"Medians of {runs} runs", headings, rows)
 
 
 async def _measure(target: "Target", contexts: list[int], tokens: int, streams: int, runs: int) -> list["Speed"]:

@@ -28,8 +28,25 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError) as error:
-        typer.echo(f"hotzone: {error}", err=True)
+        typer.echo(printable(f"hotzone: {error}"), err=True)
         raise typer.Exit(1) from error
+
+
+def printable(text: str) -> str:
+    """Text from a file or a server must not be able to drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def print_table(title: str, headings: list[str], rows: list[list[str]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    columns = [Column(heading, justify="right" if number else "left") for number, heading in enumerate(headings)]
+    table = Table(*columns, title=printable(title), box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        table.add_row(*map(printable, row))
+    Console(markup=False, emoji=False, width=200).print(table)  # wide enough that no figure is cut short
 
 
 def read_template(file: Path | None) -> str | None:
@@ -53,3 +70,9 @@ ChatTemplateFile = Annotated[
     Path | None,
     typer.Option(exists=True, dir_okay=False, metavar="FILE", help="A Jinja file, in place of the model's."),
 ]
+KeepTool = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="A tool whose results stay exactly as sent; repeatable.")
+]
+Url = Annotated[str | None, typer.Option(help="An OpenAI-compatible server, in place of an engine in this process.")]
+ClientKey = Annotated[str | None, typer.Option(help="The key that the server at --url asks for.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from hotzone.compression.session import Mode
 from hotzone.server.cli import options
 from hotzone.server.engine.settings import DEFAULT_MODEL, EngineSettings
 
@@ -17,6 +18,8 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     served_model_name: Annotated[str | None, typer.Option(help="The name that the API gives the model.")] = None,
     chat_template: options.ChatTemplateFile = None,
+    compression: Annotated[Mode, typer.Option(help="How tool results are compressed.")] = Mode.CACHE,
+    keep_tool: options.KeepTool = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     load_format: options.LoadFormat = "auto",
@@ -40,7 +43,7 @@ def serve(
         from hotzone.server.engine.engine import Engine
 
         engine = Engine(settings)
-        app = create_app(Chat(engine, template), name)
+        app = create_app(Chat(engine, template, compression, keep_tool or ()), name)
 
     listener.listen()
     blocks = engine.stats().total_blocks

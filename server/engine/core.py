@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -15,6 +14,7 @@ from hotzone.server.cache.coordinator import KVCache
 from hotzone.server.cache.full_attention import FullAttentionKeeper
 from hotzone.server.cache.pool import BlockPool
 from hotzone.server.engine import sampler
+from hotzone.server.engine.costs import CostMeter
 from hotzone.server.engine.generation import Generation, Listener
 from hotzone.server.engine.request import ContextOverflowError, EngineError, Logprob, Request, RequestError, Sampling
 from hotzone.server.engine.runner import Runner
@@ -62,6 +62,7 @@ class Core:
         self.cache = KVCache([self.keeper], BLOCK_SIZE, runner.model.identity)
         self.scheduler: Scheduler[Generation] = Scheduler(self.cache, token_budget, max_running)
         self.counters = Counters()
+        self.meter = CostMeter()
         self.lock = threading.RLock()
         self._cancelled: list[Generation] = []
 
@@ -123,17 +124,18 @@ class Core:
             spans = [self._span(chunk) for chunk in chunks]
         if not chunks:
             return
-        started = time.perf_counter()
+        elapsed = self.runner.stopwatch()
         self.runner.copy_blocks(copies)
         try:
             hidden = self.runner.forward(spans)
             sampled = self._sample(chunks, spans, hidden)
-            self.runner.synchronise()
+            seconds = elapsed()
         except Exception as error:  # nothing of this step is published, so the cache stays right
             log.exception("A step failed")
             self.fail((chunk.job for chunk in chunks), f"the model failed: {error}")
             return
-        self._record(chunks, sampled, time.perf_counter() - started)
+        self._record(chunks, sampled, seconds)
+        self.meter.observe(spans, seconds)
 
     def _span(self, chunk: Chunk[Generation]) -> Span:
         generation, start, stop = chunk.job, chunk.job.computed, chunk.job.computed + chunk.tokens

@@ -14,6 +14,7 @@ import torch
 from hotzone.kernels.batch import BLOCK_SIZE
 from hotzone.server.cache.chain import Scope
 from hotzone.server.engine.core import Core, Counters, log
+from hotzone.server.engine.costs import CostMeter, Costs
 from hotzone.server.engine.generation import Generation, Listener
 from hotzone.server.engine.loading import load
 from hotzone.server.engine.request import EngineError, Output, Request, Sampling
@@ -51,6 +52,7 @@ class Engine:
         self.token_bytes = core.token_bytes
         self.defaults = core.defaults
         self.context = core.context
+        self.end_tokens = core.end_tokens
         self.device, self.dtype = pool.device, pool.dtype
         self.block_size = BLOCK_SIZE
         self.block_bytes = pool.nbytes // pool.shape[1]
@@ -112,6 +114,10 @@ class Engine:
         with self.core.lock:
             return self.core.cache.resumable(chain, len(chain))
 
+    def costs(self) -> Costs | None:
+        """None until enough steps have been timed."""
+        return self.core.meter.costs()
+
     def clear_cache(self, api_key: str | None = None) -> None:
         with self.core.lock:
             self.core.cache.clear(api_key)
@@ -172,4 +178,4 @@ def _warm_up(core: Core) -> None:
     while core.scheduler.busy:
         core.step()
     core.cache.clear(None)
-    core.counters = Counters()
+    core.counters, core.meter = Counters(), CostMeter()

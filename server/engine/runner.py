@@ -1,6 +1,7 @@
 """Runs the model over the device's KV pool."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -35,16 +36,27 @@ class Runner:
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
         """The hidden states that the spans ask for, in order. They are valid until the next call."""
-        decoding = all(len(span.tokens) == span.outputs == 1 for span in spans)
+        decoding = all(span.decodes for span in spans)
         size = size_for(len(spans), sorted(self._graphs)) if decoding else None
         if size is None:
             return self._upload(spans)()
         self._upload(spans, padding=size - len(spans))
         return self._graphs[size]()[: len(spans)]
 
-    def synchronise(self) -> None:
-        if self.pool.device.type != "cpu":
-            torch.accelerator.synchronize(self.pool.device)
+    def stopwatch(self) -> Callable[[], float]:
+        """Start timing. The function returned waits for the device, and gives the seconds that it worked."""
+        if self.pool.device.type != "cuda":
+            started = time.perf_counter()
+            return lambda: time.perf_counter() - started
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+
+        def stop() -> float:
+            end.record()
+            end.synchronize()
+            return start.elapsed_time(end) / 1000
+
+        return stop
 
     def _upload(self, spans: Sequence[Span], padding: int = 0) -> Step:
         layout, flat = flatten(spans, self.model.tiling, padding)

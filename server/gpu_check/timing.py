@@ -2,7 +2,9 @@
 
 import asyncio
 import gc
+import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +12,8 @@ import torch
 from transformers import AutoConfig
 
 from hotzone.models.config import ModelConfig
+from hotzone.server.cache.chain import Scope
+from hotzone.server.engine.request import Request, Sampling
 from hotzone.server.engine.settings import EngineSettings
 from hotzone.server.gpu_check.rig import Rig
 from hotzone.server.measure.speed import Speed, measure
@@ -86,4 +90,30 @@ def _describe(name: str, config: ModelConfig, speed: Speed, streams: int, ceilin
     )
 
 
-STEPS = (models,)
+def sample_session(rig: Rig, scratch: Path, ceilings: Ceilings) -> Iterator[str]:
+    """The prompts of `hotzone replay`'s sample, which were tokenised beforehand. A toy keeps every 64th token."""
+    name, shape = next(iter((TOY_SHAPES if rig.toy else SHAPES).items()))
+    stride = 64 if rig.toy else 1
+    modes = json.loads(Path(__file__).with_name("sample_tokens.json").read_bytes())
+    gc.collect()
+    with rig.engine(
+        replace(save_shape(scratch, name, shape), kv_cache_memory=2**22 if rig.toy else 2**30), rig.half
+    ) as engine:
+        for mode, turns in modes.items():
+            for attempt in ("timed",) if rig.toy else ("compiling", "timed"):
+                tokens: list[int] = []
+                finishes = []
+                for turn in turns:
+                    tokens = tokens[: turn["kept"]] + [token % shape["vocab_size"] for token in turn["new"]]
+                    (output,) = engine.generate(Request(tokens[::stride], Sampling(max_tokens=1), Scope(mode, attempt)))
+                    finishes += filter(None, [output.finish])
+            reused = sum(finish.reused_tokens for finish in finishes)
+            computed = sum(finish.prompt_tokens for finish in finishes) - reused
+            yield (
+                f"sample session on {name}, {mode}: {computed:,} tokens "
+                f"computed, {reused * engine.block_bytes // engine.block_size:,} bytes reused, "
+                f"{1000 * sum(finish.prefill_seconds for finish in finishes):,.1f} ms of prefill"
+            )
+
+
+STEPS = (models, sample_session)

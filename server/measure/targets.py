@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -23,6 +24,12 @@ class Timing:
     first_token: float
     last_token: float
     generated: int
+
+
+class Refused(ConnectionError):
+    def __init__(self, url: str, status: int, answer: str) -> None:
+        super().__init__(f"{url} answered {status}: {answer[:500]}")
+        self.status = status
 
 
 class Target(Protocol):
@@ -58,7 +65,7 @@ class Remote:
         """Stream a reply. Returns its timing and its last event, which holds `usage`."""
         body = {"model": await self.model(), "stream": True, "stream_options": {"include_usage": True}} | body
         sent, arrivals, last = time.perf_counter(), [], {}
-        async for last in self._events(path, body):
+        async for last in self.events(path, body):
             if any(_carries_tokens(choice) for choice in last.get("choices", ())):
                 arrivals.append(time.perf_counter())
         if not arrivals or not last.get("usage"):
@@ -78,20 +85,30 @@ class Remote:
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError) as error:
             raise ConnectionError(f"no model is served at {self._url}: {str(error).splitlines()[0]}") from error
 
-    async def _events(self, path: str, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
+    async def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+        async with self._response(path, {"model": await self.model()} | body) as response:
+            return json.loads(await response.aread())
+
+    @asynccontextmanager
+    async def _response(self, path: str, body: dict[str, Any]) -> AsyncIterator[httpx.Response]:
         try:
             async with self._client.stream("POST", self._url + path, json=body) as response:
                 if response.is_error:
-                    answer = (await response.aread()).decode(errors="replace")
-                    raise ConnectionError(f"{self._url}{path} answered {response.status_code}: {answer[:500]!r}")
-                rest = b""
-                async for data in response.aiter_bytes():  # aiter_lines would also split at U+2028
-                    *lines, rest = (rest + data).split(b"\n")
-                    for line in lines:
-                        if line.startswith(b"data:") and b"[DONE]" not in line[:12]:
-                            yield json.loads(line[5:])
+                    raise Refused(
+                        self._url + path, response.status_code, (await response.aread()).decode(errors="replace")
+                    )
+                yield response
         except httpx.HTTPError as error:
             raise ConnectionError(f"cannot reach {self._url}: {error}") from error
+
+    async def events(self, path: str, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
+        async with self._response(path, body) as response:
+            rest = b""
+            async for data in response.aiter_bytes():  # aiter_lines would also split at U+2028
+                *lines, rest = (rest + data).split(b"\n")
+                for line in lines:
+                    if line.startswith(b"data:") and b"[DONE]" not in line[:12]:
+                        yield json.loads(line[5:])
 
 
 def _carries_tokens(choice: dict[str, Any]) -> bool:

@@ -1,0 +1,14 @@
+"""Which lines of a web page are for reading: not its scripts, styles and drawings."""
+
+import re
+
+_UNREAD = re.compile(r"<(/?)(?:script|style|svg)\b[^<>]*>", re.IGNORECASE)
+
+
+def readable(lines: list[str]) -> list[bool]:
+    kept, inside = [], False
+    for line in lines:
+        tags = _UNREAD.findall(line)
+        kept.append(bool(tags) or not inside)
+        inside = not tags[-1] if tags else inside
+    return kept

@@ -1,0 +1,164 @@
+"""The session engine: for each turn, how far to compress each message.
+
+The hot zone is the leading messages that were seen before. They keep their levels, and so their
+forms and their cached states, unless the mode rewrites history.
+"""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import accumulate
+from typing import NamedTuple
+
+from hotzone.compression.conversation import Conversation, Message, prefix_digests, with_calls
+from hotzone.compression.forms import Compressed, compress_to_levels
+from hotzone.compression.pipeline import Level, TokenCounter
+from hotzone.compression.records import Records
+from hotzone.compression.router import origin_of
+
+_FRESH_REPLIES = 3  # a result is stale once the agent has answered this often since
+_TOKENS_AHEAD = 256  # a rewrite must pay for itself within this much decoding
+
+
+class Mode(StrEnum):
+    OFF = "off"
+    CACHE = "cache"
+    TOKEN = "token"
+    AUTO = "auto"
+
+    @property
+    def elides(self) -> bool:
+        return self in (Mode.TOKEN, Mode.AUTO)
+
+
+class Size(NamedTuple):
+    """Of a conversation's prompt, in tokens."""
+
+    tokens: int
+    cached: int
+
+
+@dataclass(frozen=True)
+class Cache:
+    """What `auto` knows about the server."""
+
+    measure: Callable[[Conversation], Size]
+    context: float = math.inf
+    prefill_seconds: Callable[[int], float] = lambda context: 1.0
+    """To compute one token, at a given length of context."""
+    carry_seconds: float = 0.0
+    """What one token of context adds to each decoded token."""
+
+    def cost(self, size: Size) -> tuple[bool, float]:
+        """Fitting comes first."""
+        rate = self.prefill_seconds((size.tokens + size.cached) // 2)
+        seconds = (size.tokens - size.cached) * rate + size.tokens * self.carry_seconds * _TOKENS_AHEAD
+        return size.tokens >= self.context, seconds
+
+
+@dataclass(frozen=True)
+class Plan:
+    compressed: Compressed
+    hot_messages: int
+    rewritten_from: int | None
+    """The first hot message whose level changed."""
+    resident: int | None
+    """If history was rewritten: how many tokens would have been reused without that."""
+    names: list[bytes]
+
+
+class SessionEngine:
+    def __init__(self, count: TokenCounter, kept_tools: Collection[str] = ()) -> None:
+        self._count = count
+        self._kept_tools = frozenset(kept_tools)
+
+    def plan(
+        self,
+        conversation: Conversation,
+        mode: Mode,
+        records: Records,
+        cache: Cache | None = None,
+        *,
+        may_elide: bool = True,
+    ) -> Plan:
+        """Prepare and process one turn. With no `cache` to ask, `auto` takes the hot zone to be resident.
+
+        Without `may_elide`, what is already elided stays so, and nothing is added to it.
+        """
+        messages = conversation.messages
+        names = prefix_digests(message.meaning for message in messages)
+        hot = next((seen[:n] for n in reversed(range(len(names))) if (seen := records.get("levels", names[n]))), b"")
+
+        def build(levels: bytes) -> Compressed:
+            return compress_to_levels(conversation, levels, records, self._count, self._kept_tools)
+
+        live = Level.AS_SENT if mode is Mode.OFF else Level.TRIMMED if mode.elides and may_elide else Level.FOLDED
+        fresh = bytes(live if message.role == "tool" else Level.AS_SENT for message in messages)
+        chosen, resident = build(hot + fresh[len(hot) :] if mode.elides else fresh), None
+        if mode.elides and may_elide and (deepest := _deepest_levels(messages)) != chosen.levels:
+            if mode is Mode.TOKEN:
+                chosen = max(chosen, build(deepest), key=lambda compressed: compressed.saved)
+            elif cache:
+                chosen, resident = _cheapest(chosen, deepest, build, cache)
+        changed = (index for index, level in enumerate(hot) if level != chosen.levels[index])
+        return Plan(chosen, len(hot), next(changed, None), resident, names)
+
+    def finalize(self, plan: Plan, records: Records) -> None:
+        """Remember the levels that the model was given. Each branch keeps its own, under its last message."""
+        levels = plan.compressed.levels
+        for name in plan.names[min(plan.hot_messages + 1, len(levels)) :]:
+            records.put("levels", name, value=levels, size=len(levels) if name is plan.names[-1] else 0)
+
+
+def _deepest_levels(messages: Sequence[Message]) -> bytes:
+    levels, replies_since = [], 0
+    repeated_later: set[bytes] = set()
+    for message, call in reversed(list(with_calls(messages))):
+        replies_since += message.role == "assistant"
+        if message.role != "tool":
+            levels.append(Level.AS_SENT)
+        elif replies_since and call and call.meaning in repeated_later and origin_of(call).reads:
+            levels.append(Level.SUPERSEDED)
+        else:
+            levels.append(Level.STALE if replies_since >= _FRESH_REPLIES else Level.TRIMMED)
+        if call:
+            repeated_later.add(call.meaning)
+    return bytes(reversed(levels))
+
+
+def _cheapest(
+    kept: Compressed, deepest: bytes, build: Callable[[bytes], Compressed], cache: Cache
+) -> tuple[Compressed, int]:
+    """Keep history, or rewrite it from some message on. Also returns how much of the kept form is cached."""
+    size = cache.measure(kept.conversation)
+    best, lowest = kept, cache.cost(size)
+    for start in _worth_trying(kept, deepest, size, cache):
+        candidate = build(kept.levels[:start] + deepest[start:])
+        if (cost := cache.cost(cache.measure(candidate.conversation))) < lowest:
+            best, lowest = candidate, cost
+    return best, size.cached
+
+
+def _worth_trying(kept: Compressed, deepest: bytes, size: Size, cache: Cache) -> list[int]:
+    """Where a rewrite might pay, by a rough estimate. On most warm turns that is nowhere, and nothing is built."""
+    lengths = [
+        len(message.content) + sum(len(call.arguments) for call in message.tool_calls) + 20
+        for message in kept.conversation.messages
+    ]
+    from_end = list(accumulate(reversed(lengths)))[::-1]
+    per_character = min(size.tokens / from_end[0], 0.4)  # tools' definitions are in the prompt too, before all this
+    gains, removable = {}, 0.0
+    for index in reversed(range(len(lengths))):
+        if deepest[index] != kept.levels[index]:
+            removable += lengths[index] * per_character
+            cached = min(size.cached, size.tokens - from_end[index] * per_character)
+            gains[index] = cache.cost(size)[1] - cache.cost(Size(round(size.tokens - removable), round(cached)))[1]
+    promising = [index for index, gain in gains.items() if gain > 0]
+    cold = [index for index in promising if from_end[index] * per_character <= size.tokens - size.cached]
+    starts = {min(cold)} if cold else set()
+    if promising:
+        starts.add(max(promising, key=gains.__getitem__))
+    if size.tokens >= cache.context or size.cached < size.tokens // 2:
+        starts.add(0)
+    return sorted(starts, reverse=True)

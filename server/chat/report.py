@@ -1,0 +1,99 @@
+"""How a turn fared in the cache, and why."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from hotzone.compression.conversation import Conversation, digest
+from hotzone.server.chat.history import Outline, PastTurn, first_difference
+from hotzone.server.chat.turn import Turn
+from hotzone.server.engine.request import Finish
+
+Reason: TypeAlias = Literal[
+    "new", "tools_changed", "system_changed", "message_changed", "template_rewrote", "recompacted", "evicted", "expired"
+]
+
+
+@dataclass(frozen=True)
+class Miss:
+    reason: Reason
+    message: int | None
+    """The first changed message, as an index into the request's own array."""
+    detail: str
+
+
+@dataclass(frozen=True)
+class Report:
+    turn: Literal["warm", "changed", "cold"]
+    original_tokens: int
+    prompt_tokens: int
+    hot_tokens: int
+    reused_tokens: int
+    reused_bytes: int
+    computed_tokens: int
+    prefill_ms: float
+    miss: Miss | None
+
+
+def report(turn: Turn, finish: Finish, token_bytes: int) -> Report:
+    """`finish` holds the engine's counts for the turn's prompt."""
+    previous, reused = turn.previous, finish.reused_tokens
+    hot = min(_hot_tokens(turn, previous), finish.prompt_tokens - 1) if previous else 0
+    computed = finish.prompt_tokens - reused
+    miss = None
+    if cause := _cause(turn, reused):
+        reason, message, words = cause
+        cost = f"{hot - reused:,} tokens were computed again" if hot > reused else f"{computed:,} tokens were computed"
+        miss = Miss(reason, message, f"{words}: {cost}")
+    return Report(
+        "warm" if miss is None else "cold" if miss.reason in ("new", "evicted", "expired") else "changed",
+        turn.original_tokens,
+        finish.prompt_tokens,
+        hot,
+        reused,
+        reused * token_bytes,
+        computed,
+        round(1000 * finish.prefill_seconds, 1),
+        miss,
+    )
+
+
+def _hot_tokens(turn: Turn, previous: PastTurn) -> int:
+    following = turn.outline.dialogue[len(previous.outline.dialogue) :]
+    return previous.prompt_tokens + (previous.replies.get(following[0], 0) if following else 0)
+
+
+def _cause(turn: Turn, reused: int) -> tuple[Reason, int | None, str] | None:
+    previous, tokens = turn.previous, turn.prompt.tokens
+    if previous is None:
+        return "new", None, "this is a conversation's first turn here"
+    evicted: tuple[Reason, None, str] = "evicted", None, "the previous turn's states were evicted"
+    if digest(tokens[: previous.prompt_tokens].tobytes()) == previous.prompt_digest:
+        return None if reused >= min(previous.prompt_tokens, len(tokens) - 1) else evicted
+    if change := describe_change(previous.outline, turn.outline, turn.request.conversation):
+        return change
+    if (rewritten := first_difference(previous.levels, turn.plan.compressed.levels)) < len(previous.levels):
+        if turn.plan.resident is not None and turn.plan.resident < previous.prompt_tokens:
+            return evicted  # `auto` rewrote history because it was cold, and not the other way round
+        index = turn.request.conversation.messages[rewritten].index
+        return "recompacted", index, f"history was compressed anew from message {index}"
+    return "template_rewrote", None, "the chat template wrote earlier turns differently this time"
+
+
+def describe_change(old: Outline, new: Outline, conversation: Conversation) -> tuple[Reason, int | None, str] | None:
+    """How the client's request differs from the start of its previous one, if it does."""
+    if old.tools != new.tools:
+        changes = [
+            f"tool {name} was {'added' if name not in old.tools else 'changed' if name in new.tools else 'removed'}"
+            for name in old.tools | new.tools
+            if old.tools.get(name) != new.tools.get(name)
+        ]
+        return "tools_changed", None, changes[0] + (f", with {len(changes) - 1} other changes" if changes[1:] else "")
+    place = first_difference(old.messages, new.messages)
+    if place == len(old.messages):
+        return None
+    if place == len(new.messages):
+        return "message_changed", None, "the last messages were removed"
+    index = conversation.messages[place].index
+    if "system" in (old.roles[place], new.roles[place]):
+        return "system_changed", index, "the system prompt changed"
+    return "message_changed", index, f"message {index} ({conversation.messages[place].role}) changed"
