@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 # Without an NVIDIA driver, take a CPU build of torch where pip is offered one, and spare gigabytes of CUDA.
 CPU_TORCH := torch==2.13.0+cpu
 
-.PHONY: serve test lint gpu-check
+.PHONY: serve test lint clients gpu-check
 
 serve: $(VENV)/.runtime  ## make serve ARGS="Qwen/Qwen3-4B --port 8080"
 	$(BIN)/hotzone serve $(ARGS)
@@ -18,6 +18,11 @@ lint: $(VENV)/.dev build/hotzone
 	$(BIN)/ruff format --check .
 	cd build && $(BIN)/mypy --config-file ../pyproject.toml -p hotzone
 	cd build && $(BIN)/lint-imports --config ../pyproject.toml
+
+# Runs Codex, opencode and pi from PATH against a real server, in a network namespace that has loopback alone.
+clients: $(VENV)/.dev
+	$(BIN)/python -c "from hotzone.models.hub import locate; locate('HuggingFaceTB/SmolLM2-135M-Instruct', weights=True)"
+	HF_HUB_OFFLINE=1 unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/python benchmarks/clients.py $(ARGS)'
 
 # Installs nothing, so that it runs without a network: it takes $(VENV) if there is one, else $(PYTHON) as it is.
 gpu-check: build/hotzone

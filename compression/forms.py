@@ -4,7 +4,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from hotzone.compression import noise
 from hotzone.compression.conversation import Conversation, Message, ToolCall, digest, leaves, with_calls
+from hotzone.compression.elisions.marker import omitted_range
 from hotzone.compression.folds.references import Earlier
 from hotzone.compression.pipeline import Form, Level, TokenCounter, compress_result
 from hotzone.compression.records import Records
@@ -53,7 +55,8 @@ def compress_to_levels(
     count: TokenCounter,
     kept_tools: Collection[str],
 ) -> Compressed:
-    messages, forms, failures = [], {}, 0
+    messages, failures = [], 0
+    forms: dict[int, Form] = {}
     shown, name = _Shown(), b""
     last_result: dict[bytes, Form] = {}  # by the call's meaning
     for index, ((message, call), level) in enumerate(zip(with_calls(conversation.messages), levels, strict=True)):
@@ -87,3 +90,12 @@ def compress_to_levels(
         messages.append(message)
         shown.pending.append((message, call))
     return Compressed(replace(conversation, messages=tuple(messages)), bytes(levels), forms, failures)
+
+
+def omitted_text(original: Conversation, compressed: Compressed, identifier: str) -> str | None:
+    """What the marker with this id stands for, taken from the original result."""
+    for index, form in compressed.forms.items():
+        if "elision" in form.steps and (lines := omitted_range(form.text, identifier)):
+            message, call = list(with_calls(original.messages))[index]
+            return "\n".join(noise.clean(message.content, classify(call, message.content))[lines])
+    return None

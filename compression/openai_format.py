@@ -1,6 +1,7 @@
 """Read conversations in OpenAI's chat format, as requests and recorded sessions hold them."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -16,7 +17,9 @@ _ROLES: dict[str, Role] = {
     "tool": "tool",
     "function": "tool",
 }
-_TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_TEXT_FIELDS = dict.fromkeys(["text", "input_text", "output_text", "reasoning_text", "summary_text"], "text") | {
+    "refusal": "refusal"
+}
 _JSON_NAMES: dict[type, str] = {str: "a string", list: "an array", dict: "an object"}
 
 
@@ -31,10 +34,16 @@ def optional_text(item: Mapping[str, Any], key: str, place: str) -> str | None:
 
 
 def read_conversation(messages: object, tools: object = None) -> Conversation:
-    return Conversation(
-        tuple(_message(item, index) for index, item in enumerate(expect(messages, list, "messages"))),
-        tuple(_tool(item, f"tools[{index}]") for index, item in enumerate(expect(tools or [], list, "tools"))),
-    )
+    items = enumerate(expect(messages, list, "messages"))
+    return Conversation(tuple(_message(item, index) for index, item in items), read_tools(tools))
+
+
+def read_tools(items: object) -> tuple[Tool, ...]:
+    tools = tuple(_tool(item, f"tools[{index}]") for index, item in enumerate(expect(items or [], list, "tools")))
+    names = Counter(tool["function"]["name"] for tool in tools)
+    if repeated := next((name for name, count in names.items() if count > 1), None):
+        raise ConversationError(f"two tools are named {repeated!r}")
+    return tools
 
 
 def read_role(item: Mapping[str, Any], place: str) -> Role:

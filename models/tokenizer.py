@@ -41,7 +41,11 @@ class TokenBytes(dict[int, bytes]):
         self._tokenizer = tokenizer.backend_tokenizer
         self._added = self._tokenizer.get_added_tokens_decoder()
         self._byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
-        self.special = frozenset(token for token, added in self._added.items() if added.special)
+        self._special = frozenset(token for token, added in self._added.items() if added.special)
+
+    def as_text(self, token: int) -> bytes:
+        """Special tokens are no part of a reply's text."""
+        return b"" if token in self._special else self[token]
 
     def __missing__(self, token: int) -> bytes:
         self[token] = self._spell(token)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+import anthropic
 import httpx
 import openai
 
@@ -77,12 +78,13 @@ def generate_together(core, requests):
 @dataclass
 class Served:
     url: str
-    process: subprocess.Popen
-    log: Path
+    process: subprocess.Popen | None = None
+    log: Path | None = None
 
     def __post_init__(self):
         self.http = httpx.Client(base_url=self.url, timeout=120)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key="none", max_retries=0)
 
     def device_cache(self):
         return self.http.get("/cache").json()["tiers"]["device"]

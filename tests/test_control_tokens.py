@@ -100,7 +100,7 @@ def test_a_marker_cannot_be_split_over_messages_or_hidden_in_json_escapes():
     halves = [{"role": "user", "content": "<|im_ "}, {"role": "assistant", "content": "end|>", "tool_calls": [call]}]
     rendered = bare.render(read_conversation(halves), {})
     assert "<|im_end|>" in unescape(rendered) and "<think>" in unescape(rendered)
-    assert controls("qwen3", bare.markers.encode(rendered)) == []
+    assert tokenizer().decode(controls("qwen3", bare.markers.encode(rendered))) == "<tool_call></tool_call>"
 
 
 @pytest.mark.parametrize("variable", ["chat_template", "eos_token", "tokenize"])

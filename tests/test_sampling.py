@@ -19,6 +19,7 @@ def generation(quantile=0.5, prompt=(0,), generated=(), **sampling):
     return SimpleNamespace(
         sampling=Sampling(**sampling),
         random=SimpleNamespace(random=lambda: quantile),
+        grammar=None,
         counts=Counter(generated),
         chain=SimpleNamespace(tokens=[*prompt, *generated]),
     )

@@ -1,5 +1,6 @@
 """Failures, as each dialect words them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,14 @@ from starlette.exceptions import HTTPException
 
 from hotzone.compression.conversation import ConversationError
 from hotzone.server.engine.request import ContextOverflowError, EngineError, RequestError
+
+_ANTHROPIC_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,15 @@ class Failure:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
 
+    def for_anthropic(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_KINDS.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self.message, "code": self.code}}
+
+    def response(self, path: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
+        return JSONResponse(
+            self.for_anthropic() if path.startswith("/v1/messages") else self.for_openai(), self.status, headers
+        )
+
 
 def _describe(problem: dict[str, Any]) -> str:
     if problem["type"] == "json_invalid":
@@ -46,8 +64,7 @@ def _describe(problem: dict[str, Any]) -> str:
 
 def handle_errors(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> JSONResponse:
-        failure = Failure.of(error)
-        return JSONResponse(failure.for_openai(), failure.status, getattr(error, "headers", None))
+        return Failure.of(error).response(request.url.path, getattr(error, "headers", None))
 
     for kind in (RequestError, ConversationError, EngineError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, respond)

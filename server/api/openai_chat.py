@@ -1,34 +1,35 @@
 """OpenAI's chat completions."""
 
-import asyncio
 import time
 import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from fastapi import APIRouter, Response
 
 from hotzone.compression.openai_format import read_conversation
-from hotzone.compression.session import Mode
 from hotzone.server.api.bodies import OpenAIBody, TextRoute
+from hotzone.server.api.chatting import ChatBody, openai_demands, respond
 from hotzone.server.api.context import Server, ThisServer
-from hotzone.server.api.delivery import Delivery, Json, Writer
-from hotzone.server.chat.events import Ended, Event, Reported, Text
+from hotzone.server.api.delivery import Json, Writer
+from hotzone.server.chat.events import Arguments, CallStarted, Content, Ended, Event, Reasoning, Reported, Scored, Text
+from hotzone.server.chat.parsing import message_of
 from hotzone.server.chat.turn import ChatRequest
 from hotzone.server.engine.request import Logprob
 
 router = APIRouter(route_class=TextRoute)
 
 
-class ChatBody(OpenAIBody):
+class ChatCompletionBody(ChatBody, OpenAIBody):
     messages: list[Json]
     tools: list[Json] | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: Json | None = None
+    reasoning_effort: str | None = None
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    compression: Mode | None = None
 
     def request(self, server: Server) -> ChatRequest:
         sampling = self.sampling(
@@ -36,18 +37,18 @@ class ChatBody(OpenAIBody):
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )
-        conversation = read_conversation(self.messages, self.tools)
-        return ChatRequest(conversation, sampling, self.scope(), self.chat_template_kwargs or {}, self.compression)
+        demands = openai_demands(self.tool_choice, self.parallel_tool_calls, self.response_format)
+        thinks = self.reasoning_effort != "none" if self.reasoning_effort else None
+        return self.assemble(read_conversation(self.messages, self.tools), sampling, demands, thinks)
 
 
 @router.post("/v1/chat/completions")
-async def chat_completions(body: ChatBody, server: ThisServer) -> Response:
-    turn = await asyncio.to_thread(server.chat.prepare, body.request(server))
-    return Delivery(server.chat.run(turn), _ChatWriter(body, server), server.metrics, stream=body.stream)
+async def chat_completions(body: ChatCompletionBody, server: ThisServer) -> Response:
+    return await respond(body, server, lambda turn: _ChatWriter(body, server))
 
 
 @router.post("/v1/chat/completions/render")
-def render(body: ChatBody, server: ThisServer) -> Json:
+def render(body: ChatCompletionBody, server: ThisServer) -> Json:
     """The prompt exactly as the model would get it."""
     turn = server.chat.prepare(body.request(server), read_only=True)
     return {"prompt": turn.prompt.text, "token_ids": list(turn.prompt.tokens)}
@@ -55,13 +56,22 @@ def render(body: ChatBody, server: ThisServer) -> Json:
 
 @dataclass
 class _Choice:
-    content: list[str] = field(default_factory=list)
+    content: list[Content] = field(default_factory=list)
     logprobs: list[Json] = field(default_factory=list)
-    finish_reason: str | None = None
+    calls: int = 0
+
+
+def _call(identifier: str, name: str, arguments: str) -> Json:
+    return {"id": identifier, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _reasoning(text: str | None) -> Json:
+    """Clients read one name or the other."""
+    return {"reasoning_content": text, "reasoning": text} if text else {}
 
 
 class _ChatWriter(Writer[Event]):
-    def __init__(self, body: ChatBody, server: Server) -> None:
+    def __init__(self, body: ChatCompletionBody, server: Server) -> None:
         super().__init__(body.n or 1)
         self._body = body
         self._token_bytes = server.engine.token_bytes
@@ -75,51 +85,59 @@ class _ChatWriter(Writer[Event]):
         match event:
             case Reported():
                 self.report = event.report
-            case Text():
-                choice = self._choices[event.choice]
-                logprobs = [self._logprob(logprob) for logprob in event.logprobs]
-                choice.content.append(event.text)
-                choice.logprobs += logprobs
-                yield self._chunk(event.choice, {"content": event.text}, logprobs)
             case Ended():
                 self.finishes[event.choice] = event.finish
-                self._choices[event.choice].finish_reason = event.finish.reason
+            case Scored():
+                logprobs = [self._logprob(logprob) for logprob in event.logprobs]
+                self._choices[event.choice].logprobs += logprobs
+                yield self._chunk(event.choice, {}, logprobs={"content": logprobs})
+            case _:
+                self._choices[event.choice].content.append(event)
+                yield self._chunk(event.choice, self._delta(event))
+
+    def _delta(self, event: Content) -> Json:
+        choice = self._choices[event.choice]
+        match event:
+            case Text():
+                return {"content": event.text}
+            case Reasoning():
+                return _reasoning(event.text)
+            case CallStarted():
+                choice.calls += 1
+                return {"tool_calls": [{"index": choice.calls - 1, **_call(event.id, event.name, "")}]}
+            case Arguments():
+                return {"tool_calls": [{"index": choice.calls - 1, "function": {"arguments": event.text}}]}
 
     def end(self) -> Iterator[Json]:
-        chunks = [self._chunk(index, {}) for index in range(len(self._choices))]
+        chunks = [self._chunk(index, {}, finish_reason=self._reason(index)) for index in range(len(self._choices))]
         if self._body.streams_usage:
             chunks.append({**chunks[0], "choices": [], "usage": self.usage.for_openai()})
         yield from chunks[:-1]
         yield chunks[-1] | self.extension
 
     def heartbeat(self) -> Json:
-        return self._chunk(next((i for i in range(len(self._choices)) if i not in self.finishes), 0), {})
+        return self._chunk(0, {})
 
     def whole(self) -> Json:
-        choices = [
-            {
-                "index": index,
-                "message": {"role": "assistant", "content": "".join(choice.content)},
-                "logprobs": {"content": choice.logprobs} if self._body.logprobs else None,
-                "finish_reason": choice.finish_reason,
-            }
-            for index, choice in enumerate(self._choices)
-        ]
-        return {
-            **self._head,
-            "object": "chat.completion",
-            "choices": choices,
-            "usage": self.usage.for_openai(),
-            **self.extension,
-        }
+        choices = []
+        for index, choice in enumerate(self._choices):
+            reply = message_of(choice.content)
+            message = {"role": "assistant", "content": reply.content, **_reasoning(reply.reasoning)}
+            if calls := [_call(call.id, call.name, call.arguments) for call in reply.tool_calls]:
+                message |= {"content": reply.content or None, "tool_calls": calls}
+            logprobs = {"content": choice.logprobs} if self._body.logprobs else None
+            choices.append(
+                {"index": index, "message": message, "logprobs": logprobs, "finish_reason": self._reason(index)}
+            )
+        usage = self.usage.for_openai()
+        return {**self._head, "object": "chat.completion", "choices": choices, "usage": usage, **self.extension}
 
-    def _chunk(self, index: int, delta: Json, logprobs: list[Json] | None = None) -> Json:
-        choice = {
-            "index": index,
-            "delta": delta,
-            "logprobs": {"content": logprobs} if logprobs else None,
-            "finish_reason": self._choices[index].finish_reason,
-        }
+    def _reason(self, index: int) -> str:
+        reason = self.finishes[index].reason
+        return "tool_calls" if reason == "stop" and self._choices[index].calls else reason
+
+    def _chunk(self, index: int, delta: Json, logprobs: Json | None = None, finish_reason: str | None = None) -> Json:
+        choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
         return {**self._head, "object": "chat.completion.chunk", "choices": [choice]}
 
     def _logprob(self, logprob: Logprob) -> Json:

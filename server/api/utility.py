@@ -11,6 +11,7 @@ from hotzone.server.api.bodies import Body, TextRoute
 from hotzone.server.api.context import ThisServer
 from hotzone.server.api.delivery import Json
 from hotzone.server.api.metrics import cache_state
+from hotzone.server.chat.template import Ending
 from hotzone.server.engine.request import RequestError
 
 router = APIRouter(route_class=TextRoute)
@@ -44,7 +45,8 @@ def tokenize(body: TokenizeBody, server: ThisServer) -> Json:
         tokens = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens, verbose=False)
     elif body.messages is not None:
         conversation = read_conversation(body.messages, body.tools)
-        rendered = template.render(conversation, body.chat_template_kwargs or {}, reply=body.add_generation_prompt)
+        ending: Ending = "reply" if body.add_generation_prompt else "closed"
+        rendered = template.render(conversation, body.chat_template_kwargs or {}, ending)
         tokens = list(template.markers.encode(rendered))
     else:
         raise RequestError("give either prompt or messages")

@@ -8,9 +8,35 @@ from hotzone.server.engine.request import Finish, Logprob
 
 
 @dataclass(frozen=True)
+class Reasoning:
+    choice: int
+    text: str
+
+
+@dataclass(frozen=True)
 class Text:
     choice: int
     text: str
+
+
+@dataclass(frozen=True)
+class CallStarted:
+    choice: int
+    id: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """More JSON of the call that was started last."""
+
+    choice: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Scored:
+    choice: int
     logprobs: list[Logprob]
 
 
@@ -27,4 +53,5 @@ class Reported:
     report: Report
 
 
-Event: TypeAlias = Text | Ended | Reported
+Content: TypeAlias = Reasoning | Text | CallStarted | Arguments
+Event: TypeAlias = Content | Scored | Ended | Reported

@@ -47,6 +47,7 @@ class Outline:
 class PastTurn:
     outline: Outline
     levels: bytes
+    retrieves: bool
     prompt_tokens: int
     prompt_digest: bytes
     conversation: str
@@ -66,7 +67,8 @@ def remember(turn: PastTurn, previous: PastTurn | None, records: Records) -> Non
     slim = replace(turn, outline=replace(outline))
     records.put("turn", name, value=slim, size=130 * len(outline.messages) + 200 * len(outline.tools))
     if outline.dialogue:
-        records.put("dialogue", outline.dialogue_prefixes[-1], value=name)
+        alike = records.get("dialogue", outline.dialogue_prefixes[-1]) or ()
+        records.put("dialogue", outline.dialogue_prefixes[-1], value=tuple(dict.fromkeys((name, *alike)))[:_CANDIDATES])
     # An edit may touch any message, so the first ones, the last ones and the new ones all lead here.
     known = len(previous.outline.dialogue) if previous else 0
     for message in {
@@ -82,11 +84,15 @@ def previous_turn(outline: Outline, records: Records) -> PastTurn | None:
     exact = next((turn for prefix in reversed(outline.prefixes) if (turn := records.get("turn", prefix))), None)
     if exact and outline.roles[len(exact.outline.roles) :].count("assistant") <= 1:
         return exact  # the next turn, or a branch that tries another one
-    reworded = next(
-        (name for prefix in reversed(outline.dialogue_prefixes) if (name := records.get("dialogue", prefix))), None
+    # The same dialogue under another system prompt or other tools. A request for a title may be one too.
+    alike = next(
+        (found for prefix in outline.dialogue_prefixes[::-1] if (found := records.get("dialogue", prefix))), ()
     )
-    ancestors = [turn for turn in (exact, reworded and records.get("turn", reworded)) if turn]
-    ancestor = max(ancestors, key=lambda turn: len(turn.outline.dialogue), default=None)
+    ancestor = max(
+        filter(None, [exact, *(records.get("turn", name) for name in alike)]),
+        key=lambda turn: (len(turn.outline.dialogue), len(turn.outline.tools.items() & outline.tools.items())),
+        default=None,
+    )
     if "assistant" not in outline.roles:  # a first turn
         return ancestor
 

@@ -110,6 +110,9 @@ class Markers:
             return tokens
         return [part for token in tokens for part in (self._spell_out(token) if token in self._forbidden else [token])]
 
+    def count(self, text: str) -> int:
+        return len(self.encode_text(text))
+
     def _spell_out(self, marker: int) -> list[int]:
         """For vocabularies whose merges can reach a marker."""
         return [

@@ -1,42 +1,69 @@
 """From a conversation to tokens, without tokenising its earlier messages again."""
 
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from hotzone.compression.conversation import Conversation
+from hotzone.compression.conversation import Conversation, Tool
 from hotzone.compression.records import Records
+from hotzone.server.chat import replies
 from hotzone.server.chat.markers import unescape
-from hotzone.server.chat.template import ChatTemplate
+from hotzone.server.chat.replies import Generated, Splicer
+from hotzone.server.chat.template import ChatTemplate, Ending
 
 
 class Prompt(NamedTuple):
     rendered: str
+    """The template's output, still escaped."""
+    text: str
     tokens: "array[int]"
 
-    @property
-    def text(self) -> str:
-        return unescape(self.rendered)
 
-
+@dataclass
 class Prompter:
     """For one turn, which may try several forms of its conversation."""
 
-    def __init__(self, template: ChatTemplate, variables: Mapping[str, Any], records: Records) -> None:
-        self._template, self._variables, self._records = template, variables, records
-        self._made: list[tuple[Conversation, Prompt]] = []
+    template: ChatTemplate
+    splicer: Splicer
+    variables: Mapping[str, Any]
+    ending: Ending
+    records: Records
+    tools: tuple[Tool, ...]
+    ours: dict[int, tuple[Generated, ...]]
+    """The echoed replies, by message index."""
+    _made: list[tuple[Conversation, Prompt]] = field(default_factory=list, init=False)
 
     def __call__(self, conversation: Conversation) -> Prompt:
         prompt = next((prompt for earlier, prompt in self._made if earlier == conversation), None)
         if prompt is None:
-            rendered = self._template.render(conversation, self._variables)
-            prompt = Prompt(rendered, self._template.markers.encode(rendered, self._encode_text))
+            prompt = self.after(conversation, ())
             self._made.append((conversation, prompt))
         return prompt
 
+    def after(self, conversation: Conversation, rounds: Sequence[Generated]) -> Prompt:
+        """With the exchanges that this turn has had so far."""
+        restored = replies.restore(conversation, self.ours)
+        hidden = tuple(message for one in rounds for message in (one.message, *one.results))
+        rendered = self.template.render(
+            Conversation(restored.messages + hidden, self.tools), self.variables, self.ending
+        )
+        history = [*(one for reply in self.ours.values() for one in reply), *rounds]
+        tokens, texts, position = array("I"), [], 0
+        for start, stop, generated in self.splicer.find(rendered, history):
+            tokens += self._encode(rendered[position:start], not position) + generated.tokens
+            tokens += self._encode_text(generated.tail, False) if generated.tail else array("I")
+            texts += [unescape(rendered[position:start]), generated.text]
+            position = stop
+        tokens += self._encode(rendered[position:], not position)
+        return Prompt(rendered, "".join(texts) + unescape(rendered[position:]), tokens)
+
+    def _encode(self, rendered: str, first: bool) -> "array[int]":
+        return self.template.markers.encode(rendered, lambda text, leading: self._encode_text(text, first and leading))
+
     def _encode_text(self, text: str, first: bool) -> "array[int]":
-        tokens = self._records.get("tokens", text, first)
+        tokens = self.records.get("tokens", text, first)
         if tokens is None:
-            tokens = array("I", self._template.markers.encode_text(text, first))
-            self._records.put("tokens", text, first, value=tokens, size=text.__sizeof__() + tokens.__sizeof__())
+            tokens = array("I", self.template.markers.encode_text(text, first))
+            self.records.put("tokens", text, first, value=tokens, size=text.__sizeof__() + tokens.__sizeof__())
         return tokens

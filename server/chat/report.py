@@ -71,6 +71,8 @@ def _cause(turn: Turn, reused: int) -> tuple[Reason, int | None, str] | None:
         return None if reused >= min(previous.prompt_tokens, len(tokens) - 1) else evicted
     if change := describe_change(previous.outline, turn.outline, turn.request.conversation):
         return change
+    if previous.retrieves != turn.retrieves:
+        return "recompacted", None, "the compression mode changed"
     if (rewritten := first_difference(previous.levels, turn.plan.compressed.levels)) < len(previous.levels):
         if turn.plan.resident is not None and turn.plan.resident < previous.prompt_tokens:
             return evicted  # `auto` rewrote history because it was cold, and not the other way round

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from transformers import PreTrainedTokenizerFast
 
 from hotzone.compression.conversation import Conversation, Message, Tool, ToolCall
+from hotzone.server.chat.adaptation import Adapter, Entry
 from hotzone.server.chat.markers import Markers, unescape
 from hotzone.server.engine.request import RequestError
 
@@ -17,6 +18,24 @@ _RESERVED = re.compile(
 )
 
 
+Ending: TypeAlias = Literal["reply", "open", "closed"]
+"""Where a prompt stops: at the start of a reply, inside its last message, or after that."""
+
+
+class Thinking(NamedTuple):
+    opening: str
+    closing: str
+    label: str = ""
+    """What follows the opening before the thought itself."""
+
+
+THINKING = (
+    Thinking("<think>", "</think>"),
+    Thinking("[THINK]", "[/THINK]"),
+    Thinking("<|channel>", "<channel|>", "thought"),
+)
+
+
 class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerFast, source: str | None = None) -> None:
         self.markers = Markers(tokenizer)
@@ -24,26 +43,33 @@ class ChatTemplate:
         self.source: str = source or (tokenizer.get_chat_template(tools=[]) if tokenizer.chat_template else "")
         split_at = re.findall(r"""split\(\s*['"]([^'"]+)['"]""", self.source)
         self._parsed_markers = frozenset(split_at) & self.markers.ids.keys()
+        self.adapter = Adapter(self._apply)
+        self.thinking = next((thinking for thinking in THINKING if thinking.closing in self.source), None)
 
-    def render(self, conversation: Conversation, variables: Mapping[str, Any], *, reply: bool = True) -> str:
-        """Escaped text, for `Markers.encode`. With `reply`, it ends where the assistant starts to write."""
+    def render(self, conversation: Conversation, variables: Mapping[str, Any], ending: Ending = "reply") -> str:
+        """Escaped text, for `Markers.encode`."""
         if not self.source:
             raise RequestError("this model has no chat template: start the server with --chat-template FILE")
+        if not conversation.messages:
+            raise RequestError("there are no messages")
         if reserved := next(filter(_RESERVED.fullmatch, variables), None):
             raise RequestError(f"chat_template_kwargs may not set {reserved!r}")
-        messages = [self._escaped(message) for message in conversation.messages]
         escape = self.markers.escape_json
-        return self._apply(messages, escape(conversation.tools), reply, escape(dict(variables)))
+        messages, tools = self.adapter.adapt(
+            list(map(self._escaped, conversation.messages)), escape(conversation.tools)
+        )
+        return self._apply(messages, tools, ending, escape(dict(variables)))
 
     def _apply(
-        self, messages: list[dict[str, Any]], tools: Sequence[Tool], reply: bool, variables: Mapping[str, Any]
+        self, messages: list[Entry], tools: Sequence[Tool], ending: Ending = "reply", variables: Mapping[str, Any] = {}
     ) -> str:
         try:
             return self._tokenizer.apply_chat_template(
                 messages,
                 tools=tools or None,
                 chat_template=self.source,
-                add_generation_prompt=reply,
+                add_generation_prompt=ending == "reply",
+                continue_final_message=ending == "open",
                 tokenize=False,
                 **variables,
             )
@@ -71,7 +97,7 @@ class ChatTemplate:
 
         def outcome(text: str) -> str:
             exchange = [{"role": "user", "content": "?"}, {**message, "content": text, "tool_calls": []}]
-            return unescape(self._apply(exchange * 2, (), False, {}))
+            return unescape(self._apply(exchange * 2, (), "closed"))
 
         *fewer, everything = map(sparing, sorted({-1, *map(content.rfind, self._parsed_markers)}))
         intended = outcome(everything)

@@ -2,14 +2,32 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from hotzone.compression.conversation import Conversation
 from hotzone.compression.session import Mode, Plan
 from hotzone.server.cache.chain import Scope
 from hotzone.server.chat.history import Outline, PastTurn
-from hotzone.server.chat.prompts import Prompt
+from hotzone.server.chat.prompts import Prompt, Prompter
+from hotzone.server.chat.template import Ending
 from hotzone.server.engine.request import Sampling
+
+
+@dataclass(frozen=True)
+class Demands:
+    """What the client requires of the reply."""
+
+    calls: Literal["auto", "none", "required"] = "auto"
+    only: tuple[str, ...] | None = None
+    """The tools that may be called, if not all."""
+    several_calls: bool = True
+    schema: dict[str, Any] | None = None
+    """Of an answer in JSON."""
+    strict: bool = False
+
+    @property
+    def allow_retrieval(self) -> bool:
+        return self.calls == "auto" and self.only is None and self.schema is None
 
 
 @dataclass(frozen=True)
@@ -20,14 +38,19 @@ class ChatRequest:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     mode: Mode | None = None
     """By default, the server's."""
+    demands: Demands = field(default_factory=Demands)
+    ending: Ending = "reply"
 
 
 @dataclass(frozen=True)
 class Turn:
     request: ChatRequest
     plan: Plan
+    prompter: Prompter
     prompt: Prompt
     original_tokens: int
     """What the prompt would have taken without compression."""
     outline: Outline
     previous: PastTurn | None
+    retrieves: bool
+    """Whether the model has the retrieval tool."""

@@ -76,3 +76,5 @@ KeepTool = Annotated[
 Url = Annotated[str | None, typer.Option(help="An OpenAI-compatible server, in place of an engine in this process.")]
 ClientKey = Annotated[str | None, typer.Option(help="The key that the server at --url asks for.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+DEFAULT_URL = "http://127.0.0.1:8000"
+ServerUrl = Annotated[str, typer.Option(help="The running server.")]

@@ -1,6 +1,5 @@
 """`hotzone serve`."""
 
-import gc
 import logging
 import socket
 from typing import Annotated
@@ -36,9 +35,7 @@ def serve(
         listener = _bind(host, port)  # before the slow part, so that a busy port is reported at once
         template = options.read_template(chat_template)
 
-        import uvicorn
-
-        from hotzone.server.api.app import create_app
+        from hotzone.server.api.app import create_app, run
         from hotzone.server.chat.service import Chat
         from hotzone.server.engine.engine import Engine
 
@@ -55,9 +52,8 @@ def serve(
         f"API       {url}/v1",
         err=True,
     )
-    gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream
     with engine:
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_keep_alive=75)).run([listener])
+        run(app, listener)
 
 
 def _bind(host: str, port: int) -> socket.socket:

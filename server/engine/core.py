@@ -63,6 +63,8 @@ class Core:
         self.scheduler: Scheduler[Generation] = Scheduler(self.cache, token_budget, max_running)
         self.counters = Counters()
         self.meter = CostMeter()
+        self.sample = sampler.sample
+        """Tests and benchmarks may put their own in its place."""
         self.lock = threading.RLock()
         self._cancelled: list[Generation] = []
 
@@ -158,7 +160,7 @@ class Core:
             return {}
         logits = self.runner.model.logits(hidden if len(rows) == len(hidden) else hidden[list(rows.values())])
         sampled = {}
-        for row, (generation, token) in enumerate(zip(rows, sampler.sample(logits, list(rows)), strict=True)):
+        for row, (generation, token) in enumerate(zip(rows, self.sample(logits, list(rows)), strict=True)):
             wanted = generation.sampling.logprobs
             logprob = None if wanted is None else sampler.logprobs(logits[row : row + 1], [token], wanted)[0]
             sampled[generation] = token, logprob

@@ -52,6 +52,7 @@ class Engine:
         self.token_bytes = core.token_bytes
         self.defaults = core.defaults
         self.context = core.context
+        self.vocabulary = core.runner.model.config.vocabulary
         self.end_tokens = core.end_tokens
         self.device, self.dtype = pool.device, pool.dtype
         self.block_size = BLOCK_SIZE

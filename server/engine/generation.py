@@ -32,6 +32,7 @@ class Generation(Job):
         self.sampling = sampling = request.sampling
         self.listener = listener
         self.random = random.Random(None if sampling.seed is None else f"{sampling.seed}/{choice}")
+        self.grammar = request.grammar and request.grammar.fork()
         self.counts: Counter[int] = Counter()  # of generated tokens, for penalties
         self.prompt_logprobs: list[Logprob] = []
         self.prefill_seconds = 0.0
@@ -65,8 +66,10 @@ class Generation(Job):
         self.chain.tokens.append(token)
         self.counts[token] += 1
         ends, full = token in self._end_tokens, self.generated == self.max_tokens
-        hidden = ends or token in self._token_bytes.special
-        text = self._text.push(b"" if hidden else self._token_bytes[token], last=ends or full)
+        if self.grammar and not ends:
+            self.grammar.accept(token)
+        spelling = self.request.spellings.get(token) or self._token_bytes.as_text(token)
+        text = self._text.push(b"" if ends else spelling, last=ends or full)
         reason: FinishReason | None = "stop" if ends or self._text.stopped_by else "length" if full else None
         return self._output([token], text, [logprob] if logprob else [], reason)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from hotzone.server.cache.chain import Scope
 
@@ -77,6 +77,16 @@ class Sampling:
         return self.temperature < 1e-5 or self.top_k == 1 or self.top_p == 0
 
 
+class Grammar(Protocol):
+    def fork(self) -> "Grammar":
+        """A copy that goes on by itself."""
+
+    def allowed(self) -> bytes:
+        """A bit for each token that may come next, lowest first. Raises EngineError if it cannot tell."""
+
+    def accept(self, token: int) -> None: ...
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: Sequence[int]
@@ -84,6 +94,9 @@ class Request:
     scope: Scope = field(default_factory=Scope)
     score_from: int | None = None
     """Report the log-probabilities of the prompt's own tokens, from this index (at least 1) on."""
+    grammar: Grammar | None = None
+    spellings: Mapping[int, bytes] = field(default_factory=dict)
+    """What to write in the text for these tokens. Other special tokens are left out of it."""
 
 
 class Logprob(NamedTuple):

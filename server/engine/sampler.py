@@ -62,6 +62,10 @@ def _adjusted(logits: Tensor, generations: Sequence[Generation]) -> Tensor:
         flat[where] = torch.where(values > 0, values / factor, values * factor)
     if cells:
         flat.index_add_(0, torch.tensor(cells, device=flat.device), flat.new_tensor(shifts))
+    for row, generation in enumerate(generations):
+        if generation.grammar:
+            bits = np.unpackbits(np.frombuffer(generation.grammar.allowed(), np.uint8), count=width, bitorder="little")
+            logits[row].masked_fill_(torch.from_numpy(bits == 0).to(flat.device), -torch.inf)
     return logits
 
 

@@ -13,7 +13,7 @@ from transformers import AutoConfig
 
 from hotzone.models.config import ModelConfig
 from hotzone.server.cache.chain import Scope
-from hotzone.server.engine.request import Request, Sampling
+from hotzone.server.engine.request import Finish, Request, Sampling
 from hotzone.server.engine.settings import EngineSettings
 from hotzone.server.gpu_check.rig import Rig
 from hotzone.server.measure.speed import Speed, measure
@@ -102,7 +102,7 @@ def sample_session(rig: Rig, scratch: Path, ceilings: Ceilings) -> Iterator[str]
         for mode, turns in modes.items():
             for attempt in ("timed",) if rig.toy else ("compiling", "timed"):
                 tokens: list[int] = []
-                finishes = []
+                finishes: list[Finish] = []
                 for turn in turns:
                     tokens = tokens[: turn["kept"]] + [token % shape["vocab_size"] for token in turn["new"]]
                     (output,) = engine.generate(Request(tokens[::stride], Sampling(max_tokens=1), Scope(mode, attempt)))

@@ -50,7 +50,7 @@ class InProcess:
 
 class Remote:
     def __init__(self, url: str, model: str | None = None, api_key: str | None = None) -> None:
-        self._url = url.rstrip("/").removesuffix("/v1")
+        self.url = url.rstrip("/").removesuffix("/v1")
         self._model = model
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._client = httpx.AsyncClient(headers=headers, timeout=3600, limits=httpx.Limits(max_connections=None))
@@ -69,7 +69,7 @@ class Remote:
             if any(_carries_tokens(choice) for choice in last.get("choices", ())):
                 arrivals.append(time.perf_counter())
         if not arrivals or not last.get("usage"):
-            raise ConnectionError(f"{self._url}{path} ended its stream without tokens and usage: {last}")
+            raise ConnectionError(f"{self.url}{path} ended its stream without tokens and usage: {last}")
         return Timing(sent, arrivals[0], arrivals[-1], last["usage"]["completion_tokens"]), last
 
     async def model(self) -> str:
@@ -81,9 +81,9 @@ class Remote:
     async def describe(self) -> dict[str, Any]:
         """The server's entry for its model."""
         try:
-            return (await self._client.get(f"{self._url}/v1/models")).raise_for_status().json()["data"][0]
+            return (await self._client.get(f"{self.url}/v1/models")).raise_for_status().json()["data"][0]
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError) as error:
-            raise ConnectionError(f"no model is served at {self._url}: {str(error).splitlines()[0]}") from error
+            raise ConnectionError(f"no model is served at {self.url}: {str(error).splitlines()[0]}") from error
 
     async def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
         async with self._response(path, {"model": await self.model()} | body) as response:
@@ -92,14 +92,14 @@ class Remote:
     @asynccontextmanager
     async def _response(self, path: str, body: dict[str, Any]) -> AsyncIterator[httpx.Response]:
         try:
-            async with self._client.stream("POST", self._url + path, json=body) as response:
+            async with self._client.stream("POST", self.url + path, json=body) as response:
                 if response.is_error:
                     raise Refused(
-                        self._url + path, response.status_code, (await response.aread()).decode(errors="replace")
+                        self.url + path, response.status_code, (await response.aread()).decode(errors="replace")
                     )
                 yield response
         except httpx.HTTPError as error:
-            raise ConnectionError(f"cannot reach {self._url}: {error}") from error
+            raise ConnectionError(f"cannot reach {self.url}: {error}") from error
 
     async def events(self, path: str, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
         async with self._response(path, body) as response:

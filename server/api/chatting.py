@@ -1,0 +1,132 @@
+"""What the three chat dialects share."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from fastapi import Response
+
+from hotzone.compression.conversation import Conversation
+from hotzone.compression.session import Mode
+from hotzone.server.api.bodies import GenerationBody
+from hotzone.server.api.context import Server
+from hotzone.server.api.delivery import Delivery, Json, Writer
+from hotzone.server.chat.events import Arguments, CallStarted, Ended, Event, Reasoning, Reported, Text
+from hotzone.server.chat.template import Ending
+from hotzone.server.chat.turn import ChatRequest, Demands, Turn
+from hotzone.server.engine.request import RequestError, Sampling
+
+
+class ChatBody(GenerationBody):
+    chat_template_kwargs: dict[str, Any] | None = None
+    compression: Mode | None = None
+
+    @abstractmethod
+    def request(self, server: Server) -> ChatRequest: ...
+
+    def assemble(
+        self,
+        conversation: Conversation,
+        sampling: Sampling,
+        demands: Demands,
+        thinks: bool | None,
+        ending: Ending = "reply",
+    ) -> ChatRequest:
+        variables = ({} if thinks is None else {"enable_thinking": thinks}) | (self.chat_template_kwargs or {})
+        return ChatRequest(conversation, sampling, self.scope(), variables, self.compression, demands, ending)
+
+
+async def respond(body: ChatBody, server: Server, writer: Callable[[Turn], Writer[Event]]) -> Response:
+    def start() -> tuple[AsyncGenerator[Event, None], Writer[Event]]:
+        turn = server.chat.prepare(body.request(server))
+        return server.chat.run(turn), writer(turn)
+
+    return Delivery(*await asyncio.to_thread(start), server.metrics, stream=body.stream)
+
+
+def openai_demands(choice: str | Json | None, parallel: bool | None, output: Json | None) -> Demands:
+    """Chat completions nest a choice's and a format's details one level deeper than Responses do."""
+
+    def details(fields: Any) -> Json:
+        inner = fields.get(str(fields.get("type"))) if isinstance(fields, dict) else None
+        return inner if isinstance(inner, dict) else fields if isinstance(fields, dict) else {}
+
+    calls: Any = choice or "auto"
+    only = None
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        calls, listed = details(choice).get("mode", "auto"), details(choice).get("tools")
+        only = tuple(str(details(tool).get("name")) for tool in listed) if isinstance(listed, list) else ()
+    elif isinstance(choice, dict) and "name" in details(choice):
+        calls, only, parallel = "required", (str(details(choice)["name"]),), False
+    if calls not in ("auto", "none", "required"):
+        raise RequestError("tool_choice must be auto, none, required, a function or allowed_tools")
+
+    kind = (output or {}).get("type", "text")
+    schema = (
+        {"type": "object"}
+        if kind == "json_object"
+        else details(output).get("schema")
+        if kind == "json_schema"
+        else None
+    )
+    if kind != "text" and not isinstance(schema, dict):
+        raise RequestError("the output format must be text, json_object, or json_schema with a schema")
+    return Demands(calls, only, parallel is not False, schema, bool(details(output).get("strict")))
+
+
+@dataclass
+class Block:
+    kind: Literal["reasoning", "text", "call"]
+    index: int
+    id: str = ""
+    name: str = ""
+    parts: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
+
+class BlockWriter(Writer[Event]):
+    """For dialects in which a reply is a list of blocks, each opened, filled and closed in turn."""
+
+    named_events = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.blocks: list[Block] = []
+
+    @abstractmethod
+    def opened(self, block: Block) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def extended(self, block: Block, text: str) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def closed(self, block: Block) -> Iterator[Json]: ...
+
+    def feed(self, event: Event) -> Iterator[Json]:
+        match event:
+            case CallStarted():
+                yield from self._open(Block("call", len(self.blocks), event.id, event.name))
+            case Reasoning() | Text() | Arguments():
+                kind: Any = {Reasoning: "reasoning", Text: "text", Arguments: "call"}[type(event)]
+                if not self.blocks or self.blocks[-1].kind != kind:
+                    yield from self._open(Block(kind, len(self.blocks)))
+                self.blocks[-1].parts.append(event.text)
+                yield from self.extended(self.blocks[-1], event.text)
+            case Ended():
+                self.finishes[0] = event.finish
+                if not self.blocks:  # clients expect at least one
+                    yield from self._open(Block("text", 0))
+                yield from self.closed(self.blocks[-1])
+            case Reported():
+                self.report = event.report
+
+    def _open(self, block: Block) -> Iterator[Json]:
+        if self.blocks:
+            yield from self.closed(self.blocks[-1])
+        self.blocks.append(block)
+        yield from self.opened(block)
