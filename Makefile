@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 # Without an NVIDIA driver, take a CPU build of torch where pip is offered one, and spare gigabytes of CUDA.
 CPU_TORCH := torch==2.13.0+cpu
 
-.PHONY: serve test lint clients gpu-check
+.PHONY: serve test lint bench clients gpu-check
 
 serve: $(VENV)/.runtime  ## make serve ARGS="Qwen/Qwen3-4B --port 8080"
 	$(BIN)/hotzone serve $(ARGS)
@@ -18,6 +18,10 @@ lint: $(VENV)/.dev build/hotzone
 	$(BIN)/ruff format --check .
 	cd build && $(BIN)/mypy --config-file ../pyproject.toml -p hotzone
 	cd build && $(BIN)/lint-imports --config ../pyproject.toml
+
+# make bench ARGS="--vllm ENV ..."; docs/performance.md has the options.
+bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/peers.py $(ARGS)
 
 # Runs Codex, opencode and pi from PATH against a real server, in a network namespace that has loopback alone.
 clients: $(VENV)/.dev

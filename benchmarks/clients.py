@@ -84,7 +84,9 @@ def run(name: str, engine: Engine, scratch: Path, *, overflow: bool) -> bool:
     with Steering(engine, puppet.script), in_thread(service.Chat(engine)) as url:
         home.mkdir()
         exports = ""
-        for place, text in CLIENTS[client][1](Endpoint(url, "model", CONTEXT, "none")).items():
+        # Codex ends a turn that gets the overflow error. It compacts by the usage and the window that it is told.
+        told = 10400 if overflow and client is Client.CODEX else CONTEXT
+        for place, text in CLIENTS[client][1](Endpoint(url, "model", told, "none")).items():
             if name == "pi-messages":
                 text = text.replace("openai-completions", "anthropic-messages").replace(f"{url}/v1", url)
             if place.startswith("~/"):
@@ -97,8 +99,7 @@ def run(name: str, engine: Engine, scratch: Path, *, overflow: bool) -> bool:
         options = {"cwd": work, "env": env, "stdin": subprocess.DEVNULL, "capture_output": True, "timeout": 400}
         done = subprocess.run([*shell, TASK], **options)
         if overflow and not puppet.summaries:  # some clients end the turn, and compact when the user goes on
-            resume = ["resume", "--last"] if client is Client.CODEX else ["--continue"]
-            done = subprocess.run([*shell, *resume, "Go on."], **options)
+            done = subprocess.run([*shell, "--continue", "Go on."], **options)
     service.report = report
 
     hot = sum(turn.hot_tokens for turn in puppet.reports[1:])

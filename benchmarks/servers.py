@@ -27,7 +27,7 @@ class Server:
     @contextmanager
     def awake(self) -> Iterator[Remote]:
         os.killpg(self.process.pid, signal.SIGCONT)
-        time.sleep(0.5)
+        time.sleep(0.2)
         try:
             yield Remote(self.url)
         finally:
@@ -68,8 +68,12 @@ def _answers(url: str) -> bool:
 
 
 @contextmanager
-def hotzone(model: Path, *options: str) -> Iterator[Server]:
-    command = [sys.executable, "-m", "hotzone.server.cli", "serve", str(model), "--dtype", "bfloat16", *options]
+def hotzone(model: Path, *options: str, scripts: Path | None = None) -> Iterator[Server]:
+    """With `scripts`, a JSON list of lists of tokens, its replies are those, in order."""
+    program = (
+        [str(Path(__file__).with_name("steered_serve.py")), str(scripts)] if scripts else ["-m", "hotzone.server.cli"]
+    )
+    command = [sys.executable, *program, "serve", str(model), "--dtype", "bfloat16", *options]
     with _started(command, {}) as server:
         yield server
 

@@ -15,6 +15,7 @@ from hotzone.server.api.app import create_app
 from hotzone.server.chat.service import Chat
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.generation import Generation
+from hotzone.server.engine.sampler import Draw
 
 
 class Steering:
@@ -30,15 +31,15 @@ class Steering:
     def __exit__(self, *_: object) -> None:
         self._core.sample = self._sample
 
-    def _steer(self, logits: Tensor, generations: Sequence[Generation]) -> list[int]:
-        tokens = self._sample(logits, generations)
-        for row, generation in enumerate(generations):
+    def _steer(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        tokens = self._sample(logits, draws)
+        for row, (generation, number) in enumerate(draws):
             if generation not in self._scripts:
                 self._scripts[generation] = self._script_for(generation.request.prompt) or []
-            if generation.generated < len(script := self._scripts[generation]):
-                tokens[row] = token = script[generation.generated]
-                if generation.grammar and not generation.grammar.allowed()[token // 8] >> token % 8 & 1:
-                    raise ValueError(f"the grammar forbids token {generation.generated} of the script")
+            if number < len(script := self._scripts[generation]):
+                tokens[row] = token = script[number]
+                if generation.mask and not generation.mask[token // 8] >> token % 8 & 1:
+                    raise ValueError(f"the grammar forbids token {number} of the script")
         return tokens
 
 

@@ -32,12 +32,8 @@ def parse_json(text: str) -> Any:
 
 def digest(*fields: str | bytes) -> bytes:
     """A name for the fields together."""
-    hasher = hashlib.sha256()
-    for item in fields:
-        data = item.encode(errors="surrogatepass") if isinstance(item, str) else item
-        hasher.update(len(data).to_bytes(8, "little"))
-        hasher.update(data)
-    return hasher.digest()[:16]
+    parts = [item.encode(errors="surrogatepass") if isinstance(item, str) else item for item in fields]
+    return hashlib.sha256(b"".join([b"%d:%b" % (len(part), part) for part in parts])).digest()[:16]
 
 
 def prefix_digests(digests: Iterable[bytes], start: bytes = b"") -> list[bytes]:
@@ -76,6 +72,11 @@ class Message:
     name: str | None = None
     index: int | None = field(default=None, compare=False)
     """Where it stands in the request's own array."""
+
+    @property
+    def size(self) -> int:
+        """In characters."""
+        return len(self.content) + len(self.reasoning or "") + sum(len(call.arguments) for call in self.tool_calls)
 
     @cached_property
     def meaning(self) -> bytes:

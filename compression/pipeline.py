@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Callable
 from enum import IntEnum
+from functools import cache, partial
 from typing import NamedTuple, TypeAlias
 
 from hotzone.compression import noise
@@ -54,6 +55,7 @@ _MARKERS = {
 }
 _ANY_MARKER = re.compile("^(?:" + "|".join(marker.pattern for marker in _MARKERS) + ")", re.MULTILINE)
 _FOCUSED_READ = 60  # lines; the agent picked a shorter read out, and is likely to edit it
+_SAMPLES, _SAMPLE_LENGTH = 64, 1000
 _SHORTEST = 80  # characters
 
 # Lines kept at the head and at the tail.
@@ -92,6 +94,7 @@ def compress_result(
     """`number` is the result's place among its conversation's results. Without `earlier`, no reference is made."""
     if level is Level.AS_SENT or len(text) < _SHORTEST or _ANY_MARKER.search(text):
         return Form(text)
+    count = cache(partial(_sampled, count))
     try:
         form = _compress(text, kind, level, number, earlier, count)
     except Exception:  # whatever went wrong, the request can still be served
@@ -99,6 +102,15 @@ def compress_result(
         return Form(text, failed=True)
     saved = 0 if form.text == text else count(text) - count(form.text)
     return form._replace(saved=saved) if saved > 0 else Form(text)
+
+
+def _sampled(count: TokenCounter, text: str) -> int:
+    """Tokenising megabytes would take longer than all the folds do."""
+    stride = len(text) // _SAMPLES
+    if stride <= _SAMPLE_LENGTH:
+        return count(text)
+    sample = "".join(text[start : start + _SAMPLE_LENGTH] for start in range(0, len(text), stride))
+    return count(sample) * len(text) // len(sample)
 
 
 def _compress(

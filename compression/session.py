@@ -142,10 +142,7 @@ def _cheapest(
 
 def _worth_trying(kept: Compressed, deepest: bytes, size: Size, cache: Cache) -> list[int]:
     """Where a rewrite might pay, by a rough estimate. On most warm turns that is nowhere, and nothing is built."""
-    lengths = [
-        len(message.content) + sum(len(call.arguments) for call in message.tool_calls) + 20
-        for message in kept.conversation.messages
-    ]
+    lengths = [message.size + 20 for message in kept.conversation.messages]
     from_end = list(accumulate(reversed(lengths)))[::-1]
     per_character = min(size.tokens / from_end[0], 0.4)  # tools' definitions are in the prompt too, before all this
     gains, removable = {}, 0.0

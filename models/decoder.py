@@ -15,17 +15,19 @@ from hotzone.models.weights import Weights
 
 
 class Decoder:
-    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels, *, progress: bool = False) -> None:
+    def __init__(
+        self, config: ModelConfig, weights: Weights, kernels: Kernels, *, int8: bool = False, progress: bool = False
+    ) -> None:
         self.config = config
         self.kernels = kernels
         self.identity = repr(
-            (weights.identity, str(kernels.dtype), type(kernels).__name__, config.source.to_json_string())
+            (weights.identity, str(kernels.dtype), int8, type(kernels).__name__, config.source.to_json_string())
         )
         self.tiling = kernels.tiling(config.heads // config.kv_heads, config.head_size)
         self.block_shape = (config.kv_heads, 2, BLOCK_SIZE, config.head_size)
         """Of the state that each layer keeps for one block of tokens."""
 
-        build = Builder(config, weights, kernels, "model.")
+        build = Builder(config, weights, kernels, int8, "model.")
         hidden = config.source.hidden_size
         rotations = config.rotations().to(kernels.device)
         numbers = track(range(config.layers), "Loading weights", console=Console(stderr=True), disable=not progress)
@@ -37,7 +39,7 @@ class Decoder:
             if config.source.tie_word_embeddings
             else weights.read("lm_head.weight", config.vocabulary, hidden)
         )
-        self.logits = kernels.linear(head)
+        self.logits = build.product(head)
 
     def forward(self, batch: PagedBatch, pool: Sequence[Tensor]) -> Tensor:
         """Store every token's keys and values, and return the final hidden states of `batch.output_rows`."""
@@ -48,7 +50,5 @@ class Decoder:
             x = layer.attention(add_rms_norm(x, residual, layer.attention_norm), kv, batch)
             if layer is self._layers[-1]:  # from here on, nothing is stored: the other rows are done
                 x, residual = x.index_select(0, batch.output_rows), residual.index_select(0, batch.output_rows)
-                if not len(x):
-                    return x
             x = layer.feed_forward(add_rms_norm(x, residual, layer.feed_forward_norm))
         return add_rms_norm(x, residual, self._norm)

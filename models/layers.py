@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hotzone.kernels.batch import PagedBatch
+from hotzone.kernels.quantized import Quantized
 from hotzone.kernels.reference import Kernels, Linear, Norm
 from hotzone.models.config import ModelConfig
 from hotzone.models.weights import Weights
@@ -18,6 +19,7 @@ class Builder:
     config: ModelConfig
     weights: Weights
     kernels: Kernels
+    int8: bool = False
     prefix: str = ""
 
     def within(self, name: str) -> "Builder":
@@ -34,7 +36,14 @@ class Builder:
                 [self.weights.read(f"{self.prefix}{name}.{kind}", n, *rest) for name, n in outputs.items()]
             )
 
-        return self.kernels.linear(joined("weight", inputs), joined("bias") if bias else None)
+        return self.product(joined("weight", inputs), joined("bias") if bias else None)
+
+    def product(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        return (
+            self.kernels.quantized_linear(Quantized.int8(weight), bias)
+            if self.int8
+            else self.kernels.linear(weight, bias)
+        )
 
 
 class Attention:

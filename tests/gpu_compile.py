@@ -62,4 +62,5 @@ for architecture, shared_memory in SHARED_MEMORY.items():
         for multiprocessors in (1, 132):  # unsplit, and split
             kernels = GpuKernels(torch.device("cpu"), dtype, Card(multiprocessors, shared_memory))
             kernel_errors(kernels, heads, [(70, 1), (0, 70)])
+            kernel_errors(kernels, heads, [(260, 1), (260, 1)])
 json.dump(list(compiled.values()), sys.stdout)

@@ -101,7 +101,7 @@ def test_padded_graphs_leave_other_blocks_alone(tiny_model, kernels):
     prompts = [random_tokens(30 + 11 * n, n) for n in range(5)]
     agreed(core, oracle, *prompts, tokens=8)
     agreed(core, oracle, *prompts[:3], tokens=8)
-    assert set(replays) >= {4, 8}
+    assert len(set(replays)) > 1
 
 
 @pytest.mark.parametrize("rope", ["linear", "dynamic"])

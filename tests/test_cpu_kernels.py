@@ -13,7 +13,7 @@ from hotzone.server.gpu_check.kernels import TOLERANCE, Heads, kernel_errors
 
 CPU = torch.device("cpu")
 SEQUENCES = st.lists(
-    st.tuples(st.integers(0, 1200), st.sampled_from([1, 1, 2, 7, 64, 65, 300])), min_size=1, max_size=4
+    st.tuples(st.integers(0, 1200) | st.just(700), st.sampled_from([1, 1, 2, 7, 64, 65, 300])), min_size=1, max_size=4
 )
 HEADS = st.builds(
     lambda group, kv, size, normed: Heads(group * kv, kv, size, normed),

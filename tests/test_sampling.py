@@ -9,20 +9,21 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from hotzone.server.engine.request import RequestError, Sampling
-from hotzone.server.engine.sampler import sample
+from hotzone.server.engine.sampler import Draw, sample
 from hotzone.server.engine.text import TextStream
 
 DRAWS = 500
 
 
 def generation(quantile=0.5, prompt=(0,), generated=(), **sampling):
-    return SimpleNamespace(
+    state = SimpleNamespace(
         sampling=Sampling(**sampling),
-        random=SimpleNamespace(random=lambda: quantile),
-        grammar=None,
+        quantile=lambda number: 1 - quantile,
+        mask=b"",
         counts=Counter(generated),
         chain=SimpleNamespace(tokens=[*prompt, *generated]),
     )
+    return Draw(state, len(generated))
 
 
 @given(
@@ -44,7 +45,7 @@ def test_the_distribution_is_that_of_transformers(**sampling):
     # Evenly spaced quantiles give each token its share to within one draw.
     tokens = sample(logits.repeat(DRAWS, 1), [generation(n / DRAWS, seen, **sampling) for n in range(DRAWS)])
     assert expected[tokens].min() > 0
-    assert (torch.bincount(torch.tensor(tokens), minlength=1000) - DRAWS * expected).abs().max() <= 1.01
+    assert (torch.bincount(tokens, minlength=1000) - DRAWS * expected).abs().max() <= 1.01
 
 
 def test_each_row_follows_its_own_settings():
@@ -58,7 +59,7 @@ def test_each_row_follows_its_own_settings():
         generation(0.0, top_k=2),
         generation(0.0),
     ]
-    assert sample(logits, rows) == [0, 3, 1, 0, 1, 1, 3]
+    assert sample(logits, rows).tolist() == [0, 3, 1, 0, 1, 1, 3]
     assert logits[1, 3] == 0
 
 

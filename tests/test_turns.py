@@ -119,7 +119,7 @@ def test_the_cost_meter_recovers_the_costs_of_its_steps():
         for count in (64, 512):
             meter.observe([Span([0] * count, context, [])], 0.01 + count * (1e-3 + 2e-7 * (context + count / 2)))
         meter.observe([Span([0], context, [])], 0.011 + 1e-6 * context)
-    assert meter.costs() == pytest.approx(Costs(0.01, 1e-3, 2e-7, 1e-6), rel=0.01)
+    assert meter.costs == pytest.approx(Costs(0.01, 1e-3, 2e-7, 1e-6), rel=0.01)
 
 
 def test_branches_and_interleaved_conversations_stay_warm(chat):

@@ -5,14 +5,14 @@ points at lines that stand there in full, never at another marker.
 """
 
 import re
-from collections import ChainMap
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from hotzone.compression.folds import Fold, Pays
-from hotzone.compression.lines import GUTTER, without_gutter
+from hotzone.compression.lines import GUTTER
 
 MARKER = re.compile(r"\[(?:next (\d+) lines|lines (\d+)-(\d+)) as in (.+) above\](\r?)$")
+_GUTTERS = re.compile(f"\n{GUTTER.pattern}")
 _THIS_RESULT = "this output"
 _FEWEST_LINES = 2
 _FEWEST_CHARACTERS = 70
@@ -50,42 +50,48 @@ def _readings(line: str) -> Iterator[tuple[_Lead, str]]:
 
 
 class Earlier:
-    """The text of the prompt so far, indexed by line."""
+    """The text of the prompt so far."""
 
-    def __init__(self, places: MutableMapping[str, list[_Place]] | None = None) -> None:
-        self._places = {} if places is None else places
+    def __init__(self) -> None:
+        self._sources: list[tuple[str, list[str]]] = []
 
     def add(self, label: str, text: str) -> None:
-        if text.count("\n") < _FEWEST_LINES:
-            return
-        lines = [line.removesuffix("\r") for line in text.split("\n")]
-        bare = [without_gutter(line) for line in lines]
-        for view in [lines] if bare == lines else [lines, bare]:
-            for index in range(len(view)):
-                self._note(_Place(label, view, index))
+        if text.count("\n") >= _FEWEST_LINES:
+            text = text.replace("\r\n", "\n").removesuffix("\r")
+            bare = _GUTTERS.sub("\n", "\n" + text)[1:]
+            self._sources += ((label, view.split("\n")) for view in dict.fromkeys((text, bare)))
 
-    def _note(self, place: _Place) -> None:
-        line = place.lines[place.start]
-        if len(line.strip()) >= _SHORTEST_ANCHOR:
-            self._places[line] = [place, *self._places.get(line, ())[: _PLACES_KEPT - 1]]
+    def places_of(self, lines: list[str]) -> Iterator[_Place]:
+        """Where any reading of the lines stands, oldest first."""
+        wanted = {text for line in lines for _, text in _readings(line) if len(text.strip()) >= _SHORTEST_ANCHOR}
+        for label, view in self._sources:
+            if not wanted.isdisjoint(view):
+                yield from (_Place(label, view, index) for index, line in enumerate(view) if line in wanted)
 
     def fold(self, within_result: bool) -> Fold:
         """With `within_result`, a result may also refer to its own earlier lines."""
         return Fold(
             "references",
             MARKER,
-            lambda lines, pays: _Writer(self, within_result).apply(lines, pays),
-            lambda lines: _Writer(self, within_result).invert(lines),
+            lambda lines, pays: _Writer(self.places_of(lines), within_result).apply(lines, pays),
+            lambda lines: _Writer(self.places_of(lines), within_result).invert(lines),
         )
 
 
-class _Writer(Earlier):
+class _Writer:
     """Goes through one result. Folding and unfolding see the same text at each point, so they resolve alike."""
 
-    def __init__(self, earlier: Earlier, within_result: bool) -> None:
-        super().__init__(ChainMap({}, earlier._places) if within_result else earlier._places)
+    def __init__(self, earlier: Iterator[_Place], within_result: bool) -> None:
         self._within_result = within_result
         self._shown: list[str] = []
+        self._places: dict[str, list[_Place]] = {}
+        for place in earlier:
+            self._note(place)
+
+    def _note(self, place: _Place) -> None:
+        line = place.lines[place.start]
+        if len(line.strip()) >= _SHORTEST_ANCHOR:
+            self._places[line] = [place, *self._places.get(line, ())[: _PLACES_KEPT - 1]]
 
     def _show(self, line: str) -> str:
         self._shown.append(line.removesuffix("\r"))

@@ -5,15 +5,29 @@ does. So every tensor given to these methods must be contiguous in its last axes
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hotzone.kernels.batch import PagedBatch, Tiling
-from hotzone.kernels.cpu import attention, linear, pointwise
+from hotzone.kernels.batch import SHORT_SPAN, PagedBatch, Tiling
+from hotzone.kernels.cpu import attention, linear, pointwise, quantized
 from hotzone.kernels.cpu.intrinsics import FEATURES
+from hotzone.kernels.quantized import Quantized
 from hotzone.kernels.reference import Kernels, Linear, Norm
+
+
+def _on_huge_pages(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """numpy asks the system for them, and torch does not."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = torch.from_numpy(np.empty(size + 64, np.uint8))
+    start = -memory.data_ptr() % 64
+    return memory[start : start + size].view(dtype).view(shape)
+
+
+def _laid_out(view: Tensor) -> Tensor:
+    return _on_huge_pages(view.shape, view.dtype).copy_(view)
 
 
 class CpuKernels(Kernels):
@@ -25,22 +39,17 @@ class CpuKernels(Kernels):
         self.use_onednn = dtype == torch.bfloat16 and "+amx-bf16" in FEATURES
 
     def tiling(self, group: int, head_size: int) -> Tiling:
-        return Tiling(short=1, long=max(1, attention.TILE_ROWS // group))
+        return Tiling(short=SHORT_SPAN, long=max(1, attention.TILE_ROWS // group))
 
     def zeros(self, *shape: int) -> Tensor:
-        # numpy asks the system for huge pages, and torch does not.
-        size = math.prod(shape) * self.dtype.itemsize
-        memory = torch.from_numpy(np.empty(size + 64, np.uint8))
-        start = -memory.data_ptr() % 64
-        return memory[start : start + size].view(self.dtype).view(shape).zero_()
+        return _on_huge_pages(shape, self.dtype).zero_()
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         if self.use_onednn:
             blocked = torch.ops.mkldnn._reorder_linear_weight(weight)
             return lambda x: torch.ops.mkldnn._linear_pointwise(x, blocked, bias, "none", [], "")
         outputs, inputs = weight.shape
-        panels = linear.panels(weight)
-        packed = self.zeros(*panels.shape).copy_(panels)
+        packed = _laid_out(linear.panels(weight, 4 // self.dtype.itemsize))
         offsets = weight.new_zeros(outputs) if bias is None else bias
 
         def apply(x: Tensor) -> Tensor:
@@ -48,6 +57,20 @@ class CpuKernels(Kernels):
             out = x.new_empty(rows, outputs)
             addresses = out.data_ptr(), x.data_ptr(), packed.data_ptr(), offsets.data_ptr()
             linear.multiply(self._element, *addresses, rows, inputs, outputs, self._threads)
+            return out
+
+        return apply
+
+    def quantized_linear(self, weight: Quantized, bias: Tensor | None = None) -> Linear:
+        outputs, inputs = weight.codes.shape
+        parts = [_laid_out(part) for part in quantized.packed(weight)]
+        parts.append(torch.zeros(outputs, dtype=self.dtype) if bias is None else bias)
+        sizes = inputs, outputs, weight.group, quantized.stretch_of(weight), int(weight.coding)
+
+        def apply(x: Tensor) -> Tensor:
+            out = x.new_empty(x.shape[0], outputs)
+            problem = (out.data_ptr(), x.data_ptr(), *map(Tensor.data_ptr, parts), x.shape[0], *sizes)
+            quantized.multiply(self._element, problem, self._threads)
             return out
 
         return apply
@@ -89,10 +112,10 @@ class CpuKernels(Kernels):
     def attention(self, queries: Tensor, kv: Tensor, batch: PagedBatch, scale: float) -> Tensor:
         tokens, heads, size = queries.shape
         out = queries.new_empty(tokens, heads * size)
-        tiles, kv_heads = batch.tiles.shape[0], kv.shape[1]
+        tiles, shared, kv_heads = batch.tiles.shape[0], batch.layout.shared_tiles, kv.shape[1]
         # With few tiles, as in decoding, each is split along its keys so that every thread has work.
-        splits = -(-4 * self._threads // (tiles * kv_heads))
+        splits = -(-4 * self._threads // ((shared or tiles) * kv_heads))
         addresses = [tensor.data_ptr() for tensor in (out, queries, kv, batch.tiles, batch.blocks, batch.positions)]
-        problem = (*addresses, tiles, tokens, queries.stride(0), heads, kv_heads, size, splits)
+        problem = (*addresses, tiles, shared, tokens, queries.stride(0), heads, kv_heads, size, splits)
         attention.attention(self._element, problem, scale * math.log2(math.e), self._threads)
         return out

@@ -10,8 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import prange
 
-from hotzone.kernels.batch import BLOCK_SIZE
-from hotzone.kernels.cpu.intrinsics import at, exp2, larger, per_word, pointer, scratch, store, take_next
+from hotzone.kernels.batch import BLOCK_SIZE, TILE_FIELDS
+from hotzone.kernels.cpu.intrinsics import (
+    at,
+    exp2,
+    larger,
+    per_word,
+    pointer,
+    scratch,
+    store,
+    store_in_long_loop,
+    take_next,
+)
 from hotzone.kernels.cpu.jit import Element, Pointer, helper, kernel, routine
 from hotzone.kernels.cpu.product import ROWS, WIDTH, tile_product
 
@@ -32,6 +42,7 @@ class Problem(NamedTuple):
     blocks: int
     positions: int
     tile_count: int
+    shared_tiles: int
     tokens: int
     query_stride: int
     heads: int
@@ -75,7 +86,7 @@ def _update_softmax(state: Pointer, scores: Pointer, weights: Pointer, blocks: i
     total, shift = np.float32(0), peak * scale
     for i in range(blocks * BLOCK_SIZE):
         weight = exp2(scores[i] * scale - shift, weights)
-        store(weights, i, weight)
+        store_in_long_loop(weights, i, weight)
         total += weight
     if peak > extra[_PEAK]:
         shrink = exp2((extra[_PEAK] - peak) * scale, state)
@@ -175,21 +186,23 @@ def _attend_while_work_is_left(counter: Any, states: Any, p: Problem, scale: flo
         item = take_next(counter)
         if item >= p.tile_count * p.kv_heads * p.splits:
             return
-        tile = at(pointer(p.tiles, np.int32(0)), item // (p.kv_heads * p.splits) * 3)
+        tile = at(pointer(p.tiles, np.int32(0)), item // (p.kv_heads * p.splits) * TILE_FIELDS)
         head, split = item // p.splits % p.kv_heads, item % p.splits
-        first, count = tile[0], tile[1]
+        first, count, table, start, prefix = tile[0], tile[1], tile[2], tile[3], tile[4]
+        if not count:
+            continue
         positions = at(pointer(p.positions, np.int32(0)), first)
-        length = positions[count - 1] + 1
-        share = -(-length // (p.splits * BLOCK_SIZE)) * BLOCK_SIZE
+        stop = prefix if prefix else positions[count - 1] + 1
+        share = -((start - stop) // (p.splits * BLOCK_SIZE)) * BLOCK_SIZE
         _attend(
-            _state(states, p, split, head, first),
+            _state(states, p, split + p.splits * (prefix > 0), head, first),
             at(pointer(p.queries, element), first * p.query_stride + head * group * p.size),
             values_of(pointer(p.kv, element), head, p.size),
-            at(pointer(p.blocks, np.int32(0)), tile[2]),
+            at(pointer(p.blocks, np.int32(0)), table),
             positions,
             count,
-            split * share,
-            min(length, (split + 1) * share),
+            start + split * share,
+            min(stop, start + (split + 1) * share),
             p,
             scale,
             element,
@@ -197,16 +210,16 @@ def _attend_while_work_is_left(counter: Any, states: Any, p: Problem, scale: flo
 
 
 @routine
-def _merge(token: int, states: Any, p: Problem, scale: float, element: Element) -> None:
-    """Join the states that each of a token's heads reached over the splits of its keys."""
+def _merge(token: int, parts: int, states: Any, p: Problem, scale: float, element: Element) -> None:
+    """Join the states that each of a token's heads reached over the parts of its keys."""
     group, extra = p.heads // p.kv_heads, _padded(p.size)
     for head in range(p.heads):
         member = head % group * (extra + _EXTRA)
         peak, total = _BELOW_ANY_SCORE, np.float32(0)
-        for split in range(p.splits):
+        for split in range(parts):
             peak = larger(peak, _state(states, p, split, head // group, token)[member + extra + _PEAK])
         sums = at(_state(states, p, 0, head // group, token), member)
-        for split in range(p.splits):
+        for split in range(parts):
             part = at(_state(states, p, split, head // group, token), member)
             share, kept = exp2((part[extra + _PEAK] - peak) * scale, sums), np.float32(split > 0)
             total += share * part[extra + _TOTAL]
@@ -221,10 +234,15 @@ def _merge(token: int, states: Any, p: Problem, scale: float, element: Element) 
 def attention(element: Element, fields: tuple[int, ...], scale_log2: float, threads: int) -> None:
     """`fields` are those of a Problem: numba takes a plain tuple several times faster."""
     p, scale = Problem(*fields), np.float32(scale_log2)
-    states = np.empty(p.splits * p.tokens * p.heads * (_padded(p.size) + _EXTRA) + 16, np.float32)
+    states = np.empty(
+        p.splits * (1 + (p.shared_tiles > 0)) * p.tokens * p.heads * (_padded(p.size) + _EXTRA) + 16, np.float32
+    )
     counter = np.empty(1, np.int64)
     counter[0] = 0
     for _ in prange(threads):
         _attend_while_work_is_left(counter, states, Problem(*fields), scale, element)
-    for token in prange(p.tokens):
-        _merge(np.int64(token), states, Problem(*fields), scale, element)
+    tiles, splits = p.tiles, p.splits
+    for number in prange(p.shared_tiles, p.tile_count):
+        tile = at(pointer(tiles, np.int32(0)), number * TILE_FIELDS)
+        for token in range(tile[0], tile[0] + tile[1]):
+            _merge(token, splits * (1 + (tile[3] > 0)), states, Problem(*fields), scale, element)

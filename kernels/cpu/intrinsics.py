@@ -16,7 +16,8 @@ FEATURES = frozenset(cpu_target.target_context.codegen().magic_tuple()[2].split(
 HAS_BF16 = "+avx512bf16" in FEATURES
 BF16 = types.uint16  # numba has no bfloat16, so kernels hold its bits
 
-i16, i32, i64, f32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+i8, i16, i32, i64 = map(ir.IntType, (8, 16, 32, 64))
+f32 = ir.FloatType()
 
 
 class BFloat(ir.Type):  # type: ignore[misc]
@@ -75,21 +76,28 @@ def load(typing: Any, data: Any, index: Any) -> Lowered:
     return types.float32(data, types.int64), emit
 
 
-@intrinsic
-def store(typing: Any, data: Any, index: Any, value: Any) -> Lowered:
-    """`data[index] = value`, rounded to the nearest element, ties to even."""
+def _storing(by_instruction: bool) -> Any:
+    @intrinsic
+    def store(typing: Any, data: Any, index: Any, value: Any) -> Lowered:
+        """`data[index] = value`, rounded to the nearest element, ties to even."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        base, offset, number = arguments
-        if data.dtype == BF16 and HAS_BF16:
-            number = builder.bitcast(builder.fptrunc(number, BFloat()), i16)
-        elif data.dtype == BF16:
-            bits = builder.bitcast(number, i32)
-            half = builder.add(i32(0x7FFF), builder.and_(builder.lshr(bits, i32(16)), i32(1)))
-            number = builder.trunc(builder.lshr(builder.add(bits, half), i32(16)), i16)
-        builder.store(number, builder.gep(base, [offset]))
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            base, offset, number = arguments
+            if data.dtype == BF16 and by_instruction:
+                number = builder.bitcast(builder.fptrunc(number, BFloat()), i16)
+            elif data.dtype == BF16:
+                bits = builder.bitcast(number, i32)
+                half = builder.add(i32(0x7FFF), builder.and_(builder.lshr(bits, i32(16)), i32(1)))
+                number = builder.trunc(builder.lshr(builder.add(bits, half), i32(16)), i16)
+            builder.store(number, builder.gep(base, [offset]))
 
-    return types.void(data, types.int64, types.float32), emit
+        return types.void(data, types.int64, types.float32), emit
+
+    return store
+
+
+# The conversion instruction is quicker, but makes LLVM pick narrow vectors for all but long loops of arithmetic.
+store, store_in_long_loop = _storing(by_instruction=False), _storing(by_instruction=HAS_BF16)
 
 
 @intrinsic

@@ -14,13 +14,11 @@ _LOG2_E = np.float32(math.log2(math.e))
 
 
 @helper
-def _normalise(out: Pointer, x: Pointer, weight: Pointer, size: int, eps: float) -> None:
+def _inverse_rms(x: Pointer, size: int, eps: float) -> np.float32:
     squares = np.float32(0)
     for i in range(size):
         squares += load(x, i) * load(x, i)
-    factor = np.float32(1 / math.sqrt(squares / size + eps))
-    for i in range(size):
-        store(out, i, load(x, i) * factor * load(weight, i))
+    return np.float32(1 / math.sqrt(squares / size + eps))
 
 
 @kernel
@@ -31,7 +29,9 @@ def add_rms_norm(
         total, addend = at(pointer(residual, np.float32(0)), row * size), at(pointer(x, element), row * size)
         for i in range(size):
             total[i] += load(addend, i)
-        _normalise(at(pointer(out, element), row * size), total, pointer(weight, element), size, eps)
+        target, factor = at(pointer(out, element), row * size), _inverse_rms(total, size, eps)
+        for i in range(size):
+            store(target, i, total[i] * factor * load(pointer(weight, element), i))
 
 
 @kernel
@@ -45,11 +45,12 @@ def gated_silu(element: Element, out: int, gate_and_up: int, rows: int, size: in
 
 @helper
 def _rotate(head: Pointer, rotation: Pointer, norm: int, size: int, eps: float, element: Element) -> None:
-    if norm:
-        _normalise(head, head, pointer(norm, element), size, eps)
-    half = size // 2
+    half, weight = size // 2, pointer(norm, element)
+    factor = _inverse_rms(head, size, eps) if norm else np.float32(1)
     for i in range(half):
         low, high, cos, sin = load(head, i), load(head, half + i), rotation[i], rotation[half + i]
+        if norm:
+            low, high = low * factor * load(weight, i), high * factor * load(weight, half + i)
         store(head, i, low * cos - high * sin)
         store(head, half + i, high * cos + low * sin)
 

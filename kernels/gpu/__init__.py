@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from hotzone.kernels.batch import BLOCK_SIZE, PagedBatch, Tiling
-from hotzone.kernels.gpu import attention, pointwise
-from hotzone.kernels.reference import Kernels, Norm
+from hotzone.kernels.batch import BLOCK_SIZE, TILE_FIELDS, PagedBatch, Tiling
+from hotzone.kernels.gpu import attention, pointwise, quantized
+from hotzone.kernels.quantized import Coding, Quantized
+from hotzone.kernels.reference import Kernels, Linear, Norm
 
-_MAX_SPLITS = 64
+_MAX_PARTS = 64
 _SMALLEST_DOT = 16
 
 
@@ -65,6 +66,38 @@ class GpuKernels(Kernels):
     def tiling(self, group: int, head_size: int) -> Tiling:
         return Tiling(*(shape.rows // group for shape in self._shapes(group, head_size)))
 
+    def quantized_linear(self, weight: Quantized, bias: Tensor | None = None) -> Linear:
+        (outputs, inputs), group, coding = weight.codes.shape, weight.group, weight.coding
+        if group % _SMALLEST_DOT:
+            return super().quantized_linear(weight, bias)
+        codes = weight.codes[:, 0::2] | weight.codes[:, 1::2] << 4 if coding is Coding.INT4 else weight.codes
+        parts = [part.contiguous() for part in (codes, weight.scales, weight.zeros)]
+
+        def apply(x: Tensor) -> Tensor:
+            out = x.new_empty(len(x), outputs)
+            # Few rows are bound by memory, and narrow tiles keep more of the card reading.
+            rows, columns, depth = (16, 32, 256) if len(x) <= 32 else (128 // x.element_size() * 2, 64, 64)
+            quantized.multiply[cdiv(len(x), rows), cdiv(outputs, columns)](
+                *(
+                    out,
+                    x,
+                    *parts,
+                    bias,
+                    len(x),
+                    inputs,
+                    outputs,
+                    rows,
+                    columns,
+                    math.gcd(depth, group),
+                    group,
+                    int(coding),
+                ),
+                num_stages=3,
+            )
+            return out
+
+        return apply
+
     def add_rms_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
         out = torch.empty_like(x)
         rows, size = x.shape
@@ -104,41 +137,55 @@ class GpuKernels(Kernels):
         return queries
 
     def attention(self, queries: Tensor, kv: Tensor, batch: PagedBatch, scale: float) -> Tensor:
-        out = torch.empty_like(queries)
-        kv_heads, size = kv.shape[1], kv.shape[-1]
-        group = queries.shape[1] // kv_heads
-        sizes = {"KV_HEADS": kv_heads, "GROUP": group, "SIZE": size, "PADDED": _padded(size)}
-        kinds = range(batch.short_tiles), range(batch.short_tiles, len(batch.tiles))
-        for tiles, shape in zip(kinds, self._shapes(group, size), strict=True):
-            if not tiles:
-                continue
-            # This depends on the batch's shape alone, never on its lengths: a graph replays one grid.
-            splits = max(1, min(_MAX_SPLITS, 2 * self._card.multiprocessors // (len(tiles) * kv_heads)))
-            parts = log_totals = None
-            if splits > 1:
-                log_totals = out.new_empty(len(tiles) * kv_heads * shape.rows * splits, dtype=torch.float32)
-                parts = log_totals.new_empty(len(log_totals), size)
-            attention.attend[len(tiles), kv_heads, splits](
-                out,
-                parts,
-                log_totals,
-                queries,
-                kv,
-                batch.tiles,
-                batch.blocks,
-                batch.positions,
-                tiles.start,
-                scale * math.log2(math.e),
+        out, layout = torch.empty_like(queries), batch.layout
+        short, long = self._shapes(queries.shape[1] // kv.shape[1], kv.shape[-1])
+        first_long = layout.shared_tiles + layout.short_tiles
+        decoding = [(range(layout.shared_tiles, first_long), short), (range(layout.shared_tiles), long)]
+        self._attend(out, queries, kv, batch, scale, range(layout.short_tokens), decoding)
+        prefilling = [(range(first_long, len(batch.tiles)), long)]
+        self._attend(out, queries, kv, batch, scale, range(layout.short_tokens, layout.tokens), prefilling)
+        return out.flatten(1)
+
+    def _attend(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        kv: Tensor,
+        batch: PagedBatch,
+        scale: float,
+        tokens: range,
+        launches: list[tuple[range, _Shape]],
+    ) -> None:
+        """The first launch has the tokens' own tiles, and a second any shared ones."""
+        launches = [launch for launch in launches if launch[0]]
+        (_, heads, size), kv_heads = queries.shape, kv.shape[1]
+        sizes = {"SIZE": size, "PADDED": _padded(size), "TILE_FIELDS": TILE_FIELDS}
+        # This depends on the batch's shape alone, never on its lengths: a graph replays one grid.
+        programs, most = 2 * self._card.multiprocessors, _MAX_PARTS // max(1, len(launches))
+        splits = [max(1, min(most, programs // (len(tiles) * kv_heads))) for tiles, _ in launches]
+        parts = log_totals = None
+        if sum(splits) > 1:
+            log_totals = out.new_empty(len(tokens) * heads * sum(splits), dtype=torch.float32)
+            parts = log_totals.new_empty(len(log_totals), size)
+        for number, (tiles, shape) in enumerate(launches):
+            attention.attend[len(tiles), kv_heads, splits[number]](
+                *(out, parts, log_totals, queries, kv, batch.tiles, batch.blocks, batch.positions),
+                *(tiles.start, tokens.start, sum(splits[:number]), sum(splits), scale * math.log2(math.e)),
                 ROWS=shape.rows,
                 KEYS=shape.keys,
+                KV_HEADS=kv_heads,
+                GROUP=heads // kv_heads,
                 BLOCK_SIZE=BLOCK_SIZE,
                 num_warps=shape.warps,
                 num_stages=shape.stages,
                 enable_fp_fusion=True,
                 **sizes,
             )
-            if splits > 1:
-                attention.merge[len(tiles), kv_heads, shape.rows](
-                    out, parts, log_totals, batch.tiles, tiles.start, splits, shape.rows, _MAX_SPLITS, **sizes
-                )
-        return out.flatten(1)
+        if parts is not None:
+            tiles, shape = launches[0]
+            attention.merge[len(tiles), min(len(tokens), shape.rows * kv_heads // heads), heads](
+                *(out, parts, log_totals, batch.tiles, tiles.start, tokens.start, splits[0], sum(splits)),
+                MAX_PARTS=_MAX_PARTS,
+                HEADS=heads,
+                **sizes,
+            )

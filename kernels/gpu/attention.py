@@ -49,7 +49,7 @@ def _absorb(
     return sums, peak, total
 
 
-@triton.jit(do_not_specialize=["first_tile"])
+@triton.jit(do_not_specialize=["first_tile", "first_token", "first_part", "part_count"])
 def attend(
     out: tl.tensor,
     parts: tl.tensor,
@@ -60,6 +60,9 @@ def attend(
     blocks: tl.tensor,
     positions: tl.tensor,
     first_tile: tl.tensor,
+    first_token: tl.tensor,
+    first_part: tl.tensor,
+    part_count: tl.tensor,
     scale: tl.tensor,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -68,68 +71,77 @@ def attend(
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    TILE_FIELDS: tl.constexpr,
 ) -> None:
-    """The grid is (tiles, KV heads, splits). With `parts`, results go there for `merge`, not to `out`."""
-    tile, head, split = tiles + (first_tile + tl.program_id(0)) * 3, tl.program_id(1), tl.program_id(2)
+    """The grid is (tiles, KV heads, splits). With `parts`, results go there for `merge`, not to `out`.
+
+    `parts` is `[tokens from first_token, heads, part_count, SIZE]`.
+    """
+    tile, head, split = tiles + (first_tile + tl.program_id(0)) * TILE_FIELDS, tl.program_id(1), tl.program_id(2)
     first, count, table = tl.load(tile), tl.load(tile + 1), blocks + tl.load(tile + 2)
-    rows, columns = tl.arange(0, ROWS), tl.arange(0, PADDED)
-    used = rows < count * GROUP
-    real = used[:, None] & (columns[None, :] < SIZE)
-    corner = (first.to(tl.int64) * KV_HEADS + head) * GROUP * SIZE
-    cells = (rows // GROUP * KV_HEADS * GROUP + rows % GROUP)[:, None] * SIZE + columns[None, :]
-    own = tl.load(queries + corner + cells, real, other=0.0)
-    places = tl.load(positions + first + rows // GROUP, used, other=0)
+    if count > 0:
+        rows, columns = tl.arange(0, ROWS), tl.arange(0, PADDED)
+        used = rows < count * GROUP
+        real = used[:, None] & (columns[None, :] < SIZE)
+        corner = (first.to(tl.int64) * KV_HEADS + head) * GROUP * SIZE
+        heads = rows // GROUP * KV_HEADS * GROUP + rows % GROUP
+        cells = heads[:, None] * SIZE + columns[None, :]
+        own = tl.load(queries + corner + cells, real, other=0.0)
+        places = tl.load(positions + first + rows // GROUP, used, other=0)
 
-    length = tl.load(positions + first + count - 1) + 1
-    share = tl.cdiv(length, tl.num_programs(2) * KEYS) * KEYS
-    start = split * share
-    stop = tl.minimum(length, start + share)
-    # Every row sees all the keys before `diagonal`, so those need no mask.
-    diagonal = tl.maximum(start, tl.minimum(stop, tl.load(positions + first) + 1) // KEYS * KEYS)
+        begin, prefix = tl.load(tile + 3), tl.load(tile + 4)
+        end = tl.where(prefix > 0, prefix, tl.load(positions + first + count - 1) + 1)
+        share = tl.cdiv(end - begin, tl.num_programs(2) * KEYS) * KEYS
+        start = begin + split * share
+        stop = tl.minimum(end, start + share)
+        # Every row sees all the keys before `diagonal`, so those need no mask.
+        diagonal = tl.maximum(start, tl.minimum(stop, tl.load(positions + first) + 1) // KEYS * KEYS)
 
-    pages = kv + head * 2 * BLOCK_SIZE * SIZE
-    state = tl.zeros((ROWS, PADDED), tl.float32), tl.full((ROWS,), -1e20, tl.float32), tl.zeros((ROWS,), tl.float32)
-    state = _absorb(
-        state, own, pages, table, places, start, diagonal, scale, False, KEYS, KV_HEADS, SIZE, PADDED, BLOCK_SIZE
-    )
-    state = _absorb(
-        state, own, pages, table, places, diagonal, stop, scale, True, KEYS, KV_HEADS, SIZE, PADDED, BLOCK_SIZE
-    )
-    sums, peak, total = state
+        pages = kv + head * 2 * BLOCK_SIZE * SIZE
+        state = tl.zeros((ROWS, PADDED), tl.float32), tl.full((ROWS,), -1e20, tl.float32), tl.zeros((ROWS,), tl.float32)
+        state = _absorb(
+            state, own, pages, table, places, start, diagonal, scale, False, KEYS, KV_HEADS, SIZE, PADDED, BLOCK_SIZE
+        )
+        state = _absorb(
+            state, own, pages, table, places, diagonal, stop, scale, True, KEYS, KV_HEADS, SIZE, PADDED, BLOCK_SIZE
+        )
+        sums, peak, total = state
 
-    total = tl.maximum(total, 1e-30, propagate_nan=tl.PropagateNan.ALL)  # a split may hold no key that a row sees
-    if parts is None:
-        tl.store(out + corner + cells, sums / total[:, None], real)
-    else:
-        part = ((tl.program_id(0) * KV_HEADS + head) * ROWS + rows) * tl.num_programs(2) + split
-        tl.store(parts + part[:, None] * SIZE + columns[None, :], sums / total[:, None], real)
-        tl.store(log_totals + part, peak + tl.log2(total), used)
+        total = tl.maximum(total, 1e-30, propagate_nan=tl.PropagateNan.ALL)  # a split may hold no key that a row sees
+        if parts is None:
+            tl.store(out + corner + cells, sums / total[:, None], real)
+        else:
+            part = (((first - first_token) * KV_HEADS + head) * GROUP + heads) * part_count + first_part + split
+            tl.store(parts + part[:, None] * SIZE + columns[None, :], sums / total[:, None], real)
+            tl.store(log_totals + part, peak + tl.log2(total), used)
 
 
-@triton.jit(do_not_specialize=["first_tile", "splits"])
+@triton.jit(do_not_specialize=["first_tile", "first_token", "own_parts", "part_count"])
 def merge(
     out: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
     tiles: tl.tensor,
     first_tile: tl.tensor,
-    splits: tl.tensor,
-    ROWS: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
+    first_token: tl.tensor,
+    own_parts: tl.tensor,
+    part_count: tl.tensor,
+    MAX_PARTS: tl.constexpr,
+    HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
+    TILE_FIELDS: tl.constexpr,
 ) -> None:
-    """The grid is (tiles, KV heads, rows)."""
-    tile, head, row = tiles + (first_tile + tl.program_id(0)) * 3, tl.program_id(1), tl.program_id(2)
-    if row < tl.load(tile + 1) * GROUP:
-        steps, columns = tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED)
-        part = ((tl.program_id(0) * KV_HEADS + head) * ROWS + row) * splits + steps
-        logs = tl.load(log_totals + part, steps < splits, other=float("-inf"))
+    """The grid is (tiles, tokens in a tile, heads). Parts after a tile's own are those of a shared prefix."""
+    tile, head = tiles + (first_tile + tl.program_id(0)) * TILE_FIELDS, tl.program_id(2)
+    if tl.program_id(1) < tl.load(tile + 1):
+        token = tl.load(tile) + tl.program_id(1)
+        steps, columns = tl.arange(0, MAX_PARTS), tl.arange(0, PADDED)
+        count = tl.where(tl.load(tile + 3) > 0, part_count, own_parts)
+        part = ((token - first_token) * HEADS + head) * part_count + steps
+        logs = tl.load(log_totals + part, steps < count, other=float("-inf"))
         shares = tl.exp2(logs - tl.max(logs))
-        real = (steps[:, None] < splits) & (columns[None, :] < SIZE)
+        real = (steps[:, None] < count) & (columns[None, :] < SIZE)
         results = tl.load(parts + part[:, None] * SIZE + columns[None, :], real, other=0.0)
-        token = (tl.load(tile) + row // GROUP).to(tl.int64)
-        target = out + ((token * KV_HEADS + head) * GROUP + row % GROUP) * SIZE
+        target = out + (token.to(tl.int64) * HEADS + head) * SIZE
         tl.store(target + columns, tl.sum(results * shares[:, None], 0) / tl.sum(shares), columns < SIZE)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hotzone.kernels.batch import BLOCK_SIZE, NO_SLOT, PagedBatch, Tiling
+from hotzone.kernels.batch import BLOCK_SIZE, NO_SLOT, SHORT_SPAN, PagedBatch, Tiling
+from hotzone.kernels.quantized import Quantized
 
 Linear: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -38,7 +39,7 @@ class Kernels:
 
     def tiling(self, group: int, head_size: int) -> Tiling:
         """How many tokens `attention` takes in a tile, when `group` query heads share a KV head."""
-        return Tiling(short=1, long=512)
+        return Tiling(short=SHORT_SPAN, long=512)
 
     def zeros(self, *shape: int) -> Tensor:
         """Memory for something large that stays, such as the KV pool."""
@@ -47,6 +48,10 @@ class Kernels:
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """`x @ weight.T + bias`, with the weight laid out once for this device."""
         return partial(functional.linear, weight=weight, bias=bias)
+
+    def quantized_linear(self, weight: Quantized, bias: Tensor | None = None) -> Linear:
+        """The same, for a weight that stays quantised in memory."""
+        return lambda x: functional.linear(x, weight.values().to(x.dtype), bias)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
         """Add `x` to the float32 `residual` in place, and return the sum normalised."""
@@ -82,7 +87,9 @@ class Kernels:
     def attention(self, queries: Tensor, kv: Tensor, batch: PagedBatch, scale: float) -> Tensor:
         """Causal attention of each token over its own sequence, as `[tokens, heads * head size]`."""
         out = torch.empty_like(queries)
-        for first, count, table in batch.tiles.tolist():
+        for first, count, table, _, _ in batch.tiles[batch.layout.shared_tiles :].tolist():
+            if not count:
+                continue
             rows = slice(first, first + count)
             length = int(batch.positions[rows][-1]) + 1
             blocks = batch.blocks[table : table + -(-length // BLOCK_SIZE)]

@@ -51,7 +51,8 @@ class Markers:
         self._forbidden = frozenset(self.ids.values()) - {tokenizer.unk_token_id}
         self.pattern = re.compile(f"({_any_of(self.ids)})")
         self._starts = re.compile(f"(?={self.pattern.pattern})")
-        self._openings = frozenset(marker[:end] for marker in self.ids for end in range(1, len(marker)))
+        openings = (marker[:end] for marker in self.ids for end in range(1, len(marker)))
+        self._left_open = re.compile(rf"(?:{_any_of(openings)})\Z")
         self._longest = max(map(len, self.ids), default=0)
 
         self._plain = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
@@ -68,8 +69,10 @@ class Markers:
             cuts = [match.start() + 1 for match in self._starts.finditer(text) if not (spared and spared(match))]
         # What the template puts next could complete a marker that the text leaves open.
         end = len(text.rstrip())
-        if any(text[start:end] in self._openings for start in range(max(0, end - self._longest), end)):
+        if self._left_open.search(text, max(0, end - self._longest), end):
             cuts = sorted([*cuts, end])
+        if not cuts:
+            return text
         return _SECRET.join(text[start:stop] for start, stop in zip([0, *cuts], [*cuts, None], strict=True))
 
     def escape_json(self, value: Any) -> Any:
@@ -81,7 +84,7 @@ class Markers:
 
     def _escape_key(self, key: str) -> str:
         """Some templates write a schema's keys as tags, and so add the brackets themselves."""
-        if self.pattern.match(f"<{key}>") or self.pattern.match(f"</{key}>"):
+        if f"<{key}>" in self.ids or f"</{key}>" in self.ids or ">" in key:
             return key[:1] + _SECRET + self.escape(key[1:])
         return self.escape(key)
 

@@ -46,7 +46,7 @@ class Prompter:
         restored = replies.restore(conversation, self.ours)
         hidden = tuple(message for one in rounds for message in (one.message, *one.results))
         rendered = self.template.render(
-            Conversation(restored.messages + hidden, self.tools), self.variables, self.ending
+            Conversation(restored.messages + hidden, self.tools), self.variables, self.ending, self.records
         )
         history = [*(one for reply in self.ours.values() for one in reply), *rounds]
         tokens, texts, position = array("I"), [], 0

@@ -52,7 +52,7 @@ class Chat:
         self.compressor_failures += 0 if read_only else plan.compressed.failures
         prompt = prompter(plan.compressed.conversation)
         previous = history.previous_turn(outline, records)
-        return Turn(request, plan, prompter, prompt, len(plain(conversation).tokens), outline, previous, mode.elides)
+        return Turn(request, plan, prompter, prompt, plain, outline, previous)
 
     def run(self, turn: Turn) -> AsyncGenerator[Event, None]:
         """A turn that cannot be served is refused here, before the first event is asked for."""
@@ -95,7 +95,8 @@ class Chat:
                 replies.remember(digest(turn.outline.prefixes[-1], meaning), reply.rounds, turn.prompter.records)
             computed = last.prompt_tokens + min(len(reply.rounds[-1].tokens), max(0, last.generated_tokens - 1))
             finalize().replies[meaning] = computed - len(turn.prompt.tokens)
-        yield Reported(report(turn, choices[0].finishes[0], self.engine.block_bytes // self.engine.block_size))
+        token_bytes = self.engine.block_bytes // self.engine.block_size
+        yield Reported(await asyncio.to_thread(report, turn, choices[0].finishes[0], token_bytes))
 
     def _finalize(self, turn: Turn) -> history.PastTurn:
         """Once the prompt is computed, even if the client then leaves."""

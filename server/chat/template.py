@@ -5,15 +5,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from transformers import PreTrainedTokenizerFast
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from hotzone.compression.conversation import Conversation, Message, Tool, ToolCall
+from hotzone.compression.records import Records
 from hotzone.server.chat.adaptation import Adapter, Entry
 from hotzone.server.chat.markers import Markers, unescape
 from hotzone.server.engine.request import RequestError
 
-# Arguments of apply_chat_template itself, and variables through which a client could spell the template's markers.
+# Arguments of the renderer itself, and variables through which a client could spell the template's markers.
 _RESERVED = re.compile(
-    r"messages|conversations?|tools|chat_template|tokenize\w*|return_\w+|padding|truncation|max_length|self"
+    r"messages|conversations?|tools|chat_template|tokenize\w*|return_\w+|self"
     r"|add_generation_prompt|continue_final_message|\w+_token"
 )
 
@@ -39,14 +41,20 @@ THINKING = (
 class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerFast, source: str | None = None) -> None:
         self.markers = Markers(tokenizer)
-        self._tokenizer = tokenizer
+        self._special_tokens = tokenizer.special_tokens_map
         self.source: str = source or (tokenizer.get_chat_template(tools=[]) if tokenizer.chat_template else "")
         split_at = re.findall(r"""split\(\s*['"]([^'"]+)['"]""", self.source)
         self._parsed_markers = frozenset(split_at) & self.markers.ids.keys()
         self.adapter = Adapter(self._apply)
         self.thinking = next((thinking for thinking in THINKING if thinking.closing in self.source), None)
 
-    def render(self, conversation: Conversation, variables: Mapping[str, Any], ending: Ending = "reply") -> str:
+    def render(
+        self,
+        conversation: Conversation,
+        variables: Mapping[str, Any],
+        ending: Ending = "reply",
+        records: Records | None = None,
+    ) -> str:
         """Escaped text, for `Markers.encode`."""
         if not self.source:
             raise RequestError("this model has no chat template: start the server with --chat-template FILE")
@@ -55,26 +63,35 @@ class ChatTemplate:
         if reserved := next(filter(_RESERVED.fullmatch, variables), None):
             raise RequestError(f"chat_template_kwargs may not set {reserved!r}")
         escape = self.markers.escape_json
-        messages, tools = self.adapter.adapt(
-            list(map(self._escaped, conversation.messages)), escape(conversation.tools)
-        )
+        entries = [self._remembered(message, records) for message in conversation.messages]
+        messages, tools = self.adapter.adapt(entries, escape(conversation.tools))
         return self._apply(messages, tools, ending, escape(dict(variables)))
 
     def _apply(
         self, messages: list[Entry], tools: Sequence[Tool], ending: Ending = "reply", variables: Mapping[str, Any] = {}
     ) -> str:
         try:
-            return self._tokenizer.apply_chat_template(
-                messages,
+            # What apply_chat_template calls, without the deep copy of every message that it makes first.
+            (text,), _ = render_jinja_template(
+                [messages],
                 tools=tools or None,
                 chat_template=self.source,
                 add_generation_prompt=ending == "reply",
                 continue_final_message=ending == "open",
-                tokenize=False,
+                **self._special_tokens,
                 **variables,
             )
+            return text
         except Exception as error:  # a template is a program, and can raise anything
             raise RequestError(f"the chat template refused the request: {unescape(str(error))}") from error
+
+    def _remembered(self, message: Message, records: Records | None) -> Entry:
+        entry: Entry | None = records.get("entry", message) if records else None
+        if entry is None:
+            entry = self._escaped(message)
+            if records:
+                records.put("entry", message, value=entry, size=3 * message.size)
+        return entry
 
     def _escaped(self, message: Message) -> dict[str, Any]:
         fields = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from hotzone.compression.conversation import Conversation
@@ -48,9 +49,16 @@ class Turn:
     plan: Plan
     prompter: Prompter
     prompt: Prompt
-    original_tokens: int
-    """What the prompt would have taken without compression."""
+    plain: Prompter
+    """Without the retrieval tool."""
     outline: Outline
     previous: PastTurn | None
-    retrieves: bool
-    """Whether the model has the retrieval tool."""
+
+    @property
+    def retrieves(self) -> bool:
+        return self.prompter is not self.plain
+
+    @cached_property
+    def original_tokens(self) -> int:
+        """What the prompt would have taken without compression. Only the report needs it, so it can wait."""
+        return len(self.plain(self.request.conversation).tokens)

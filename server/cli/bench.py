@@ -3,7 +3,7 @@
 import asyncio
 import json
 from contextlib import ExitStack
-from dataclasses import asdict, astuple
+from dataclasses import asdict, astuple, replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -29,6 +29,7 @@ def bench(
     dtype: options.Dtype = "auto",
     load_format: options.LoadFormat = "auto",
     kv_cache_memory: options.KvCacheMemory = None,
+    quantization: options.Quantization = None,
 ) -> None:
     """Measure prefill, decode and concurrent speed."""
     from hotzone.server.measure.targets import InProcess, Remote
@@ -41,6 +42,8 @@ def bench(
             from hotzone.server.engine.engine import Engine
 
             settings = EngineSettings(model or DEFAULT_MODEL, device, dtype, load_format, None, kv_cache_memory)
+            # A reply to random tokens soon repeats itself, and drafts would make that look fast.
+            settings = replace(settings, quantization=quantization, speculation=False)
             target = InProcess(stack.enter_context(Engine(settings)))
         speeds = asyncio.run(_measure(target, context, tokens, streams, runs))
 

@@ -78,3 +78,5 @@ ClientKey = Annotated[str | None, typer.Option(help="The key that the server at 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DEFAULT_URL = "http://127.0.0.1:8000"
 ServerUrl = Annotated[str, typer.Option(help="The running server.")]
+Quantization = Annotated[Literal["int8"] | None, typer.Option(help="Quantise the weights as they are loaded.")]
+NoSpeculation = Annotated[bool, typer.Option("--no-speculation", help="Draft no tokens from the context.")]

@@ -54,6 +54,7 @@ def replay(
     load_format: options.LoadFormat = "auto",
     max_model_len: options.MaxModelLen = None,
     kv_cache_memory: options.KvCacheMemory = None,
+    quantization: options.Quantization = None,
 ) -> None:
     """Run recorded sessions through the engine, once for each compression mode."""
     from hotzone.server.measure.players import LocalPlayer, RemotePlayer
@@ -76,7 +77,13 @@ def replay(
             from hotzone.server.engine.engine import Engine
 
             settings = EngineSettings(
-                model or DEFAULT_MODEL, device, dtype, load_format, max_model_len, kv_cache_memory
+                model or DEFAULT_MODEL,
+                device,
+                dtype,
+                load_format,
+                max_model_len,
+                kv_cache_memory,
+                quantization=quantization,
             )
             engine = stack.enter_context(Engine(settings))
             chat = Chat(engine, options.read_template(chat_template), kept_tools=keep_tool or ())

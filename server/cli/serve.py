@@ -24,9 +24,21 @@ def serve(
     load_format: options.LoadFormat = "auto",
     max_model_len: options.MaxModelLen = None,
     kv_cache_memory: options.KvCacheMemory = None,
+    quantization: options.Quantization = None,
+    no_speculation: options.NoSpeculation = False,
 ) -> None:
     """Serve a model over HTTP."""
-    settings = EngineSettings(model, device, dtype, load_format, max_model_len, kv_cache_memory, progress=True)
+    settings = EngineSettings(
+        model,
+        device,
+        dtype,
+        load_format,
+        max_model_len,
+        kv_cache_memory,
+        quantization=quantization,
+        speculation=not no_speculation,
+        progress=True,
+    )
     name = served_model_name or model
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("hotzone").setLevel(logging.INFO)

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 from hotzone.kernels.batch import BLOCK_SIZE, Span
@@ -15,14 +14,19 @@ from hotzone.server.cache.full_attention import FullAttentionKeeper
 from hotzone.server.cache.pool import BlockPool
 from hotzone.server.engine import sampler
 from hotzone.server.engine.costs import CostMeter
+from hotzone.server.engine.drafting import Drafter, EarlierReplies
+from hotzone.server.engine.flight import Flight, Sample, Work
 from hotzone.server.engine.generation import Generation, Listener
-from hotzone.server.engine.request import ContextOverflowError, EngineError, Logprob, Request, RequestError, Sampling
+from hotzone.server.engine.request import ContextOverflowError, EngineError, Output, Request, RequestError, Sampling
 from hotzone.server.engine.runner import Runner
-from hotzone.server.engine.scheduler import Chunk, Scheduler
+from hotzone.server.engine.scheduler import Scheduler
 
 log = logging.getLogger("hotzone")
 
-_SCORED_AT_ONCE = 128  # rows of logits, which are as wide as the vocabulary
+_USUAL_ROW_SHARE = 0.05  # of a decoding step's time, until that has been measured
+_USUAL_GAIN = 2.0  # tokens in a drafted step
+_LEAST_CHANCE = 0.1
+_WORTH_A_WAIT = 0.4  # a draft needs the last token on the host, which costs a GPU its head start
 
 
 @dataclass
@@ -36,6 +40,8 @@ class Counters:
     computed_tokens: int = 0
     """Every token that went through the model, whether of a prompt, generated, or after a preemption."""
     generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Core:
@@ -51,6 +57,9 @@ class Core:
         context: int,
         token_budget: int,
         max_running: int,
+        streaming_budget: int,
+        speculation: bool,
+        overlap: bool,
     ) -> None:
         self.runner = runner
         self.tokenizer = tokenizer
@@ -60,13 +69,17 @@ class Core:
         self.context = context
         self.keeper = FullAttentionKeeper(BlockPool(runner.pool.shape[1]), BLOCK_SIZE)
         self.cache = KVCache([self.keeper], BLOCK_SIZE, runner.model.identity)
-        self.scheduler: Scheduler[Generation] = Scheduler(self.cache, token_budget, max_running)
+        self.scheduler: Scheduler[Generation] = Scheduler(self.cache, token_budget, max_running, streaming_budget)
         self.counters = Counters()
         self.meter = CostMeter()
-        self.sample = sampler.sample
+        self.sample: Sample = sampler.sample
         """Tests and benchmarks may put their own in its place."""
         self.lock = threading.RLock()
         self._cancelled: list[Generation] = []
+        self._speculation, self._overlap = speculation, overlap
+        self._replies = EarlierReplies()
+        self._ahead: Flight | None = None
+        self._settled = False  # whether the scheduler would choose the same sequences again
 
     def check(self, request: Request) -> None:
         """Raises RequestError if the request cannot be served."""
@@ -104,6 +117,7 @@ class Core:
         with self.lock:
             for generation in generations:
                 self.scheduler.add(generation)
+            self._settled = False
         return generations
 
     def cancel(self, generations: Iterable[Generation]) -> None:
@@ -113,92 +127,127 @@ class Core:
 
     def fail(self, generations: Iterable[Generation], message: str) -> None:
         with self.lock:
-            for generation in list(generations):
+            for generation in [generation for generation in generations if not generation.ended]:
                 self._end(generation)
                 generation.listener(EngineError(message))
 
-    def step(self) -> None:
+    def clear(self, api_key: str | None) -> None:
         with self.lock:
+            self.cache.clear(api_key)
+            self._replies.clear(lambda scope: scope.api_key == api_key)
+            for generation in self.scheduler.running:
+                generation.drafter = None if generation.chain.scope.api_key == api_key else generation.drafter
+
+    def step(self) -> None:
+        flight, self._ahead = self._ahead, None
+        with self.lock:
+            # A step in the air may be writing to their blocks, but whatever reuses those is queued behind it.
             while self._cancelled:
                 self._end(self._cancelled.pop())
-            chunks = self.scheduler.schedule()
+            works = flight.works if flight else self._plan()
             copies = self.keeper.take_copies()
-            spans = [self._span(chunk) for chunk in chunks]
-        if not chunks:
-            return
-        elapsed = self.runner.stopwatch()
         self.runner.copy_blocks(copies)
+        if works:
+            self._run(works, flight)
+
+    def _run(self, works: list[Work], flight: Flight | None = None) -> None:
         try:
-            hidden = self.runner.forward(spans)
-            sampled = self._sample(chunks, spans, hidden)
-            seconds = elapsed()
-        except Exception as error:  # nothing of this step is published, so the cache stays right
+            flight = flight or Flight(self.runner, self.sample, works)
+            self._ahead = self._launch_ahead(flight)
+        except Exception as error:  # out of memory, most likely. Nothing is published, so the cache stays right
             log.exception("A step failed")
-            self.fail((chunk.job for chunk in chunks), f"the model failed: {error}")
+            if len(works) == 1:
+                self.fail([works[0].generation], f"the model failed: {error}")
+            for work in works if len(works) > 1 else ():  # alone, so that only the one at fault fails
+                self._settled = False
+                self._run([work])
             return
-        self._record(chunks, sampled, seconds)
-        self.meter.observe(spans, seconds)
+        try:
+            self._land(flight)
+        except Exception as error:
+            log.exception("Sampling failed")
+            self.fail((work.generation for work in works), f"sampling failed: {error}")
 
-    def _span(self, chunk: Chunk[Generation]) -> Span:
-        generation, start, stop = chunk.job, chunk.job.computed, chunk.job.computed + chunk.tokens
-        outputs = max(0, stop - max(start, generation.reuse_limit))
-        return Span(generation.chain.tokens[start:stop], start, self.keeper.block_numbers(generation.chain), outputs)
+    def _plan(self) -> list[Work]:
+        chunks = self.scheduler.schedule()
+        self._settled = len(chunks) == len(self.scheduler.running)
+        spare = self.scheduler.token_budget - sum(chunk.tokens for chunk in chunks)
+        worthwhile, works = self._worthwhile([chunk.job for chunk in chunks]), []
+        for generation, count in chunks:
+            chain, start, stop = generation.chain, generation.computed, generation.computed + count
+            draft = self._draft(generation, worthwhile, spare) if generation.pending == 1 else []
+            draft = draft if self.cache.extend(chain, len(chain) + len(draft)) else []
+            spare -= len(draft)
+            # At least one row comes out of every chunk, to show whether its states are numbers.
+            outputs = max(1, stop - max(start, generation.reuse_limit)) + len(draft)
+            span = Span([*chain.tokens[start:stop], *draft], start, self.keeper.block_numbers(chain), outputs)
+            works.append(Work(generation, span, draft, samples=count == generation.pending))
+        return works
 
-    def _sample(
-        self, chunks: list[Chunk[Generation]], spans: list[Span], hidden: Tensor
-    ) -> dict[Generation, tuple[int, Logprob | None]]:
-        rows: dict[Generation, int] = {}
-        first = 0
-        for (generation, tokens), span in zip(chunks, spans, strict=True):
-            complete = tokens == generation.pending
-            if scored := span.outputs - complete:
-                self._score_prompt(generation, hidden[first : first + scored])
-            first += span.outputs
-            if complete:
-                rows[generation] = first - 1
-        if not rows:
-            return {}
-        logits = self.runner.model.logits(hidden if len(rows) == len(hidden) else hidden[list(rows.values())])
-        sampled = {}
-        for row, (generation, token) in enumerate(zip(rows, self.sample(logits, list(rows)), strict=True)):
-            wanted = generation.sampling.logprobs
-            logprob = None if wanted is None else sampler.logprobs(logits[row : row + 1], [token], wanted)[0]
-            sampled[generation] = token, logprob
-        return sampled
+    def _worthwhile(self, generations: list[Generation]) -> float:
+        """The chance above which a drafted token saves more time than its row costs. It rises with the load."""
+        contexts, costs = [len(generation.chain) for generation in generations], self.meter.costs
+        row_share = costs.prefill(max(contexts)) / costs.decode(contexts) if costs and contexts else _USUAL_ROW_SHARE
+        return max(_LEAST_CHANCE, _USUAL_GAIN * row_share * len(contexts))
 
-    def _score_prompt(self, generation: Generation, hidden: Tensor) -> None:
-        for part in hidden.split(_SCORED_AT_ONCE):
-            first = generation.reuse_limit + 1
-            tokens = generation.request.prompt[first : first + len(part)]
-            logits = self.runner.model.logits(part)
-            generation.prompt_logprobs += sampler.logprobs(logits, tokens, generation.sampling.logprobs or 0)
+    def _draft(self, generation: Generation, worthwhile: float, limit: int) -> list[int]:
+        limit = min(limit, generation.max_tokens - generation.generated - 1)
+        return generation.drafter.draft(worthwhile, limit) if generation.drafter else []
 
-    def _record(
-        self, chunks: list[Chunk[Generation]], sampled: dict[Generation, tuple[int, Logprob | None]], seconds: float
-    ) -> None:
-        total = sum(chunk.tokens for chunk in chunks)
-        outputs = []
+    def _launch_ahead(self, flight: Flight) -> Flight | None:
+        """While the same sequences just go on decoding, the device need not wait for the host between steps."""
+        if not (self._overlap and flight.can_be_followed):
+            return None
+        generations = [work.generation for work in flight.works]
+        worthwhile = max(self._worthwhile(generations), _WORTH_A_WAIT)
+        with self.lock:
+            if not self._settled or not all(
+                generation.generated + 1 < generation.max_tokens
+                and not self._draft(generation, worthwhile, 1)
+                and self.cache.extend(generation.chain, len(generation.chain) + 1)
+                for generation in generations
+            ):
+                return None
+            works = [Work(one, Span([0], len(one.chain), self.keeper.block_numbers(one.chain))) for one in generations]
+        return Flight(self.runner, self.sample, works, after=flight)
+
+    def _land(self, flight: Flight) -> None:
+        seconds, spans = flight.seconds(), [work.span for work in flight.works]
+        total = sum(len(span.tokens) for span in spans)
+        starting = {work.generation for work in flight.works if not work.generation.generated}
+        for generation, span, *_ in flight.works:
+            generation.prefill_seconds += seconds * len(span.tokens) / total if generation in starting else 0
+        results = list(flight.land())
         with self.lock:
             self.counters.computed_tokens += total
-            for generation, tokens in chunks:
-                self.scheduler.advance(generation, tokens)
-                if not generation.generated:
-                    generation.prefill_seconds += seconds * tokens / total
-                if generation not in sampled:
-                    continue
-                if not generation.generated:
-                    self.counters.hits += bool(generation.reused)
-                    self.counters.prompt_tokens += len(generation.chain)
-                    self.counters.reused_tokens += generation.reused or 0
-                output = generation.accept(*sampled[generation])
-                self.counters.generated_tokens += len(output.tokens)
-                if output.finish:
-                    self._end(generation)
-                outputs.append((generation.listener, output))
-        for listener, output in outputs:
-            listener(output)
+            self.meter.observe(spans, seconds)
+            for work, outputs in results:
+                if isinstance(outputs, EngineError):
+                    self._end(work.generation)
+                else:
+                    self._record(work, outputs, work.generation in starting)
+        for work, outputs in results:
+            if outputs:
+                work.generation.listener(outputs if isinstance(outputs, EngineError) else Output.joined(outputs))
+
+    def _record(self, work: Work, outputs: list[Output], starting: bool) -> None:
+        generation, counters, accepted = work.generation, self.counters, max(0, len(outputs) - 1)
+        self.scheduler.advance(generation, len(work.span.tokens) - len(work.draft) + accepted)
+        counters.drafted_tokens += len(work.draft)
+        counters.accepted_tokens += accepted
+        counters.generated_tokens += sum(len(output.tokens) for output in outputs)
+        if outputs and starting:
+            counters.hits += bool(generation.reused)
+            counters.prompt_tokens += len(generation.request.prompt)
+            counters.reused_tokens += generation.reused or 0
+        if outputs and outputs[-1].finish:
+            if generation.drafter:
+                self._replies.add(generation.chain.scope, generation.chain.tokens[len(generation.request.prompt) :])
+            self._end(generation)
+        elif outputs and starting and self._speculation:
+            generation.drafter = Drafter(self._replies.of(generation.chain.scope), generation.chain.tokens)
 
     def _end(self, generation: Generation) -> None:
         if not generation.ended:
-            generation.ended = True
+            generation.ended, self._settled = True, False
             self.scheduler.remove(generation)

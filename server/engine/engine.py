@@ -117,11 +117,10 @@ class Engine:
 
     def costs(self) -> Costs | None:
         """None until enough steps have been timed."""
-        return self.core.meter.costs()
+        return self.core.meter.costs
 
     def clear_cache(self, api_key: str | None = None) -> None:
-        with self.core.lock:
-            self.core.cache.clear(api_key)
+        self.core.clear(api_key)
 
     def stats(self) -> Stats:
         core, pool, scheduler = self.core, self.core.keeper.pool, self.core.scheduler
@@ -178,5 +177,5 @@ def _warm_up(core: Core) -> None:
     core.add(Request(prompt, Sampling(max_tokens=2, top_p=0.9, ignore_eos=True)), _unwrap)
     while core.scheduler.busy:
         core.step()
-    core.cache.clear(None)
+    core.clear(None)
     core.counters, core.meter = Counters(), CostMeter()

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from hotzone.models.tokenizer import TokenBytes
 from hotzone.server.cache.chain import Chain
+from hotzone.server.engine.drafting import Drafter
 from hotzone.server.engine.request import EngineError, Finish, FinishReason, Logprob, Output, Request
 from hotzone.server.engine.scheduler import Job
 from hotzone.server.engine.text import TextStream
@@ -31,8 +32,15 @@ class Generation(Job):
         self.request = request
         self.sampling = sampling = request.sampling
         self.listener = listener
-        self.random = random.Random(None if sampling.seed is None else f"{sampling.seed}/{choice}")
+        self._quantiles: list[float] = []
+        self._random = random.Random(None if sampling.seed is None else f"{sampling.seed}/{choice}")
         self.grammar = request.grammar and request.grammar.fork()
+        self.mask = b""
+        """The tokens that the grammar allows next, once `prepare_mask` has run."""
+        self.drafter: Drafter | None = None
+        penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+        self.memoryless = not (self.grammar or penalised)
+        """Whether a token can be sampled before the ones that precede it are known."""
         self.counts: Counter[int] = Counter()  # of generated tokens, for penalties
         self.prompt_logprobs: list[Logprob] = []
         self.prefill_seconds = 0.0
@@ -59,12 +67,23 @@ class Generation(Job):
             return super().reuse_limit
         return first + len(self.prompt_logprobs) - 1
 
+    def quantile(self, number: int) -> float:
+        """In (0, 1], and the same each time that it is asked for a token."""
+        while len(self._quantiles) <= number:
+            self._quantiles.append(1 - self._random.random())
+        return self._quantiles[number]
+
+    def prepare_mask(self) -> None:
+        self.mask = self.grammar.allowed() if self.grammar else b""
+
     def accept(self, token: int, logprob: Logprob | None) -> Output:
         """Take the next token, and return what the client may see of it."""
         if not self.max_tokens:  # the request only scores its prompt, or warms the cache
             return self._output([], "", [], "length")
         self.chain.tokens.append(token)
         self.counts[token] += 1
+        if self.drafter:
+            self.drafter.accept(token)
         ends, full = token in self._end_tokens, self.generated == self.max_tokens
         if self.grammar and not ends:
             self.grammar.accept(token)

@@ -1,11 +1,13 @@
-"""CUDA graphs for decoding: one recording of the forward pass for each of a few batch sizes."""
+"""CUDA graphs for decoding: one recording of the forward pass for each of a few shapes of batch."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from operator import le
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
+
+from hotzone.kernels.batch import Layout
 
 Step: TypeAlias = Callable[[], Tensor]
 Recorder: TypeAlias = Callable[[Step], Step]
@@ -35,12 +37,16 @@ def cuda_recorder() -> Recorder:
     return record
 
 
-def graph_sizes(max_rows: int) -> list[int]:
-    """Dense where padding would show, sparse above."""
-    sizes = [size for size in (1, 2, 4, 8, 16, 24, *range(32, max_rows, 16)) if size < max_rows]
-    return [*sizes, max_rows]
+def graph_layouts(max_running: int, short_tile: int) -> list[Layout]:
+    """Smallest first. For each number of tiles: one token in each, and, while there are few, full tiles for drafts."""
+    counts = [*(size for size in (1, 2, 4, 8, 16, 24, *range(32, max_running, 16)) if size < max_running), max_running]
+    shapes = {(tiles * width, tiles) for tiles in counts for width in (1, short_tile) if width == 1 or tiles <= 32}
+    return [Layout(rows, rows, rows, shared_tile_slots(tiles), tiles, 0) for rows, tiles in sorted(shapes)]
 
 
-def size_for(rows: int, sizes: Sequence[int]) -> int | None:
-    place = bisect_left(sizes, rows)
-    return sizes[place] if place < len(sizes) else None
+def shared_tile_slots(short_tiles: int) -> int:
+    return (short_tiles + 6) // 8
+
+
+def fits(layout: Layout, recorded: Layout) -> bool:
+    return all(map(le, layout, recorded))

@@ -38,7 +38,7 @@ def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: Rec
     tokenizer = load_tokenizer(folder, required=not dummy)
     placement = kernels.device, kernels.dtype
     weights = RandomWeights(*placement) if dummy else Checkpoint(locate(settings.model, weights=True), *placement)
-    model = Decoder(config, weights, kernels, progress=settings.progress)
+    model = Decoder(config, weights, kernels, int8=settings.quantization == "int8", progress=settings.progress)
 
     token_budget = settings.token_budget or (8192 if on_gpu else 512)
     max_running = min(token_budget, settings.max_running or (256 if on_gpu else 64))
@@ -58,6 +58,9 @@ def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: Rec
         context=settings.max_model_len or min(config.context, blocks * BLOCK_SIZE),
         token_budget=token_budget,
         max_running=max_running,
+        streaming_budget=384 if on_gpu else 192,
+        speculation=settings.speculation,
+        overlap=on_gpu if settings.overlap is None else settings.overlap,
     )
 
 

@@ -137,3 +137,9 @@ class Output:
     prompt_logprobs: list[Logprob]
     """All of them, in a choice's first output."""
     finish: Finish | None
+
+    @classmethod
+    def joined(cls, outputs: Sequence["Output"]) -> "Output":
+        tokens, logprobs = [t for one in outputs for t in one.tokens], [x for one in outputs for x in one.logprobs]
+        text = "".join(one.text for one in outputs)
+        return cls(outputs[0].choice, tokens, text, logprobs, outputs[0].prompt_logprobs, outputs[-1].finish)

@@ -36,9 +36,13 @@ class Chunk(NamedTuple, Generic[J]):
 
 
 class Scheduler(Generic[J]):
-    def __init__(self, cache: KVCache, token_budget: int, max_running: int) -> None:
+    def __init__(
+        self, cache: KVCache, token_budget: int, max_running: int, streaming_budget: int | None = None
+    ) -> None:
+        """`streaming_budget` is the most of a prefill that a step takes while some job is decoding."""
+        self._streaming_budget = streaming_budget or token_budget
         self._cache = cache
-        self._token_budget = token_budget
+        self.token_budget = token_budget
         self._max_running = min(max_running, token_budget)
         self.waiting: deque[J] = deque()
         self.running: list[J] = []  # oldest first
@@ -63,8 +67,10 @@ class Scheduler(Generic[J]):
         if self._make_room():
             self._admit()
         # Short work goes first, so that neither a stream nor a warm turn waits for a long prefill.
-        chunks, budget = [], self._token_budget
-        for job in sorted(self.running, key=lambda job: min(job.pending, self._token_budget)):
+        chunks, budget = [], self.token_budget
+        if decoding := sum(job.pending == 1 for job in self.running):
+            budget = min(budget, decoding + self._streaming_budget)
+        for job in sorted(self.running, key=lambda job: min(job.pending, self.token_budget)):
             if tokens := min(job.pending, budget):
                 chunks.append(Chunk(job, tokens))
                 budget -= tokens

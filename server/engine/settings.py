@@ -20,5 +20,9 @@ class EngineSettings:
     """Tokens in one step. By default, what suits the device."""
     max_running: int | None = None
     """Sequences in one step. By default, what suits the device."""
+    quantization: Literal["int8"] | None = None
+    speculation: bool = True
     graphs: bool = True
+    overlap: bool | None = None
+    """Whether a step is launched before the last one has landed. By default, on a GPU."""
     progress: bool = False

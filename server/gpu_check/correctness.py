@@ -26,10 +26,15 @@ class Check(NamedTuple):
 
 def kernels_against_reference(rig: Rig, scratch: Path) -> Iterator[Check]:
     if rig.toy:
-        shapes, batches = [Heads(6, 2, 24, normed=True)], [[(70, 1)], [(0, 45), (66, 3)]]
+        shapes, batches = [Heads(6, 2, 24, normed=True)], [[(70, 1)], [(0, 45), (260, 7), (260, 1)]]
     else:
         shapes = [Heads(15, 5, 64), Heads(32, 32, 64), Heads(28, 4, 128), Heads(32, 8, 128, normed=True)]
-        batches = [[(9000, 1)], [(37 * n, 1) for n in range(70)], [(0, 2500), (700, 1), (333, 3), (4100, 190)]]
+        batches = [
+            [(9000, 1)],
+            [(3000, 1 + n % 9) for n in range(20)],
+            [(37 * n, 1) for n in range(70)],
+            [(0, 2500), (700, 1), (333, 3), (4100, 190)],
+        ]
     for heads in shapes:
         runs = [kernel_errors(rig.kernels(rig.half), heads, batch) for batch in batches]
         for name in runs[0]:
@@ -65,7 +70,7 @@ def engine_against_transformers(rig: Rig, scratch: Path) -> Iterator[Check]:
         )
         replies = {}
         for graphs in (False, True):
-            with rig.engine(replace(settings, graphs=graphs), torch.float32) as engine:
+            with rig.engine(replace(settings, graphs=graphs, overlap=graphs), torch.float32) as engine:
                 replies[graphs] = _replies(engine, prompts, tokens)
             error = max(oracle.errors(*pair).max().item() for pair in zip(prompts, replies[graphs], strict=True))
             yield Check(f"{family} in float32 against transformers, graphs={graphs}", error, 1e-3)

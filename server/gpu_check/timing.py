@@ -3,18 +3,23 @@
 import asyncio
 import gc
 import json
+import random
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig
 
+from hotzone.kernels.batch import BLOCK_SIZE, Span
 from hotzone.models.config import ModelConfig
 from hotzone.server.cache.chain import Scope
 from hotzone.server.engine.request import Finish, Request, Sampling
 from hotzone.server.engine.settings import EngineSettings
+from hotzone.server.gpu_check.kernels import Heads, paged_batch
 from hotzone.server.gpu_check.rig import Rig
 from hotzone.server.measure.speed import Speed, measure
 from hotzone.server.measure.targets import InProcess
@@ -57,7 +62,7 @@ class Ceilings(NamedTuple):
 
 def save_shape(scratch: Path, name: str, shape: dict[str, Any]) -> EngineSettings:
     AutoConfig.for_model(**shape).save_pretrained(scratch / name)
-    return EngineSettings(str(scratch / name), load_format="dummy")
+    return EngineSettings(str(scratch / name), load_format="dummy", speculation=False)
 
 
 def models(rig: Rig, scratch: Path, ceilings: Ceilings) -> Iterator[str]:
@@ -116,4 +121,24 @@ def sample_session(rig: Rig, scratch: Path, ceilings: Ceilings) -> Iterator[str]
             )
 
 
-STEPS = (models, sample_session)
+def attention(rig: Rig, scratch: Path, ceilings: Ceilings) -> Iterator[str]:
+    """With the 8B shape's heads, over scattered blocks."""
+    heads, prefill, context = (Heads(2, 1, 16), 64, 128) if rig.toy else (Heads(32, 8, 128), 8192, 32768)
+    kernels, blocks = rig.kernels(rig.half), random.sample(range(context // BLOCK_SIZE), context // BLOCK_SIZE)
+    kv = kernels.zeros(len(blocks), heads.kv, 2, BLOCK_SIZE, heads.size).normal_()
+    queries = kernels.zeros(prefill, heads.queries, heads.size).normal_()
+
+    def seconds(span: Span) -> float:
+        batch = paged_batch(kernels, heads, [span])
+        return rig.seconds(lambda: kernels.attention(queries[: len(span.tokens)], kv, batch, heads.size**-0.5))
+
+    flat = queries.transpose(0, 1)[None].contiguous()
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        flash = rig.seconds(lambda: functional.scaled_dot_product_attention(flat, flat, flat, is_causal=True))
+    ratio = flash / seconds(Span([0] * prefill, 0, blocks))
+    yield f"paged prefill attention at {prefill:,}: {ratio:.2f} times as fast as flash attention"
+    share = kv.nbytes / seconds(Span([0], context - 1, blocks)) / ceilings.bandwidth
+    yield f"decode attention at {context:,}: {share:.0%} of bandwidth"
+
+
+STEPS = (models, sample_session, attention)

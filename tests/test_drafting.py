@@ -1,0 +1,133 @@
+"""Drafts, overlapped steps and shared prefixes save time and change nothing else."""
+
+import random
+from array import array
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hotzone.server.cache.chain import Scope
+from hotzone.server.engine.drafting import Drafter
+from hotzone.server.engine.loading import load
+from hotzone.server.engine.request import Request, Sampling
+from hotzone.server.engine.settings import EngineSettings
+from hotzone.server.gpu_check.oracle import Oracle
+from hotzone.server.gpu_check.rig import rerun_in_place
+from support import generate_together, random_tokens
+
+FEW = dict.fromkeys(b"abc", 7.0)  # so that replies repeat themselves, but not for ever
+STEM = [*random_tokens(300), *random.Random(0).choices(b"abc", k=60)]
+
+
+class Alternating:
+    """A grammar: never the same token twice."""
+
+    last = 0
+
+    def fork(self):
+        return Alternating()
+
+    def allowed(self):
+        return ((1 << 304) - 1 ^ 1 << self.last).to_bytes(38, "little")
+
+    def accept(self, token):
+        self.last = token
+
+
+def requests():
+    settings = [
+        {"temperature": 0},
+        {"temperature": 0.6, "seed": 1, "top_p": 0.9},
+        {"temperature": 0.6, "seed": 2, "stop": ["abca", "cccc"]},
+        {"temperature": 0, "frequency_penalty": 0.1, "repetition_penalty": 1.1},
+        {"temperature": 0.4, "seed": 3},
+    ]
+    grammars = [None] * 4 + [Alternating()]
+    return [
+        Request([*STEM, n], Sampling(max_tokens=90 - n, logit_bias=FEW, **one), grammar=grammar)
+        for n, (one, grammar) in enumerate(zip(settings, grammars, strict=True))
+    ]
+
+
+def core_for(model, recorder=None, **settings):
+    return load(
+        EngineSettings(model, dtype="float32", max_running=8, **({"kv_cache_memory": 2**22} | settings)), None, recorder
+    )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"recorder": rerun_in_place, "overlap": True},
+        {"speculation": False, "overlap": True},
+        {"kv_cache_memory": 2**18},
+    ],
+    ids=["drafts", "graphs and overlap", "overlap", "pressure"],
+)
+def test_replies_are_those_of_plain_decoding(tiny_model, settings):
+    plain, fast = core_for(tiny_model(), speculation=False), core_for(tiny_model(), **settings)
+    fast._worthwhile = lambda generations: 0.05
+    expected = [(reply.tokens, reply.text) for reply in generate_together(plain, requests())]
+    for count in (5, 3):  # the first three can be overlapped
+        assert [(reply.tokens, reply.text) for reply in generate_together(fast, requests()[:count])] == expected[:count]
+    if settings.get("speculation", True):
+        assert 0 < fast.counters.accepted_tokens < fast.counters.drafted_tokens
+    assert fast.keeper.pool.available == len(fast.keeper.pool.blocks)
+
+
+def test_a_steady_stream_is_launched_before_its_last_step_lands(tiny_model):
+    core, fed = core_for(tiny_model(), speculation=False, overlap=True), []
+    forward = core.runner.forward
+    core.runner.forward = lambda spans, tokens: fed.append(tokens is not None) or forward(spans, tokens)
+    generate_together(core, requests()[:1])
+    assert fed == [False] + [True] * 89
+
+
+def test_no_rejected_token_is_left_in_the_cache(tiny_model):
+    core = core_for(tiny_model())
+    core._worthwhile = lambda generations: 0.01
+    (request,) = requests()[1:2]
+    (reply,) = generate_together(core, [request])
+    prompt = [*request.prompt, *reply.tokens]
+    (later,) = generate_together(core, [Request(prompt, Sampling(max_tokens=2, logprobs=5))])
+    assert core.counters.accepted_tokens < core.counters.drafted_tokens
+    assert later.finish.reused_tokens == len(prompt) - 1
+    assert Oracle(tiny_model()).errors(prompt, later.logprobs).max() < 1e-3
+
+
+def test_earlier_replies_are_drafted_from_within_their_scope_only(tiny_model):
+    core, accepted = core_for(tiny_model()), []
+    for scope in (Scope("a"), Scope("b"), Scope("a")):
+        before = core.counters.accepted_tokens
+        generate_together(core, [Request([1, 2], Sampling(max_tokens=60, temperature=9, seed=1), scope)])
+        accepted.append(core.counters.accepted_tokens - before)
+    assert max(accepted[:2]) < 5 and accepted[2] > 30
+
+
+@given(st.lists(st.integers(0, 3), min_size=2, max_size=40))
+def test_a_draft_continues_the_longest_match(tokens):
+    def matched(end):
+        return next((n for n in range(min(end, 16), 0, -1) if tokens[end - n : end] == tokens[-n:]), 0)
+
+    length, end = max((matched(end), end) for end in range(1, len(tokens)))
+    assert Drafter(array("I"), tokens).draft(0, 1) == ([tokens[end]] if length else [])
+
+
+def test_drafting_stops_where_guesses_keep_failing_and_shrinks_under_load():
+    noise, drafted = random.Random(0), []
+    drafter = Drafter(array("I"), noise.choices(range(500), k=3000))
+    for _ in range(200):
+        drafted += drafter.draft(0.1, 15)
+        drafter.accept(noise.randrange(500))
+    assert len(drafted) < 25
+    copying = Drafter(array("I"), [*range(100), *range(30)])
+    assert len(copying.draft(0.1, 15)) > len(copying.draft(0.7, 15)) > len(copying.draft(1.0, 15)) == 0
+
+
+def test_int8_stays_close_to_the_full_weights(tiny_model):
+    (reply,) = generate_together(
+        core_for(tiny_model(), quantization="int8"), [Request(STEM, Sampling(max_tokens=20, logprobs=0))]
+    )
+    assert 1e-4 < Oracle(tiny_model()).errors(STEM, reply.logprobs).mean() < 0.1
