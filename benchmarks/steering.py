@@ -12,6 +12,7 @@ import uvicorn
 from torch import Tensor
 
 from hotzone.server.api.app import create_app
+from hotzone.server.api.guard import Access
 from hotzone.server.chat.service import Chat
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.generation import Generation
@@ -44,10 +45,10 @@ class Steering:
 
 
 @contextmanager
-def in_thread(chat: Chat) -> Iterator[str]:
+def in_thread(chat: Chat, access: Access | None = None) -> Iterator[str]:
     """Serves HTTP from this process, and gives the URL."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(create_app(chat, "model"), log_level="warning"))
+        server = uvicorn.Server(uvicorn.Config(create_app(chat, "model", access), log_level="warning"))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

@@ -13,6 +13,8 @@ Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 Tool: TypeAlias = dict[str, Any]
 """A definition in OpenAI's form: `{"type": "function", "function": {"name": ..., ...}}`."""
 
+MAX_NESTING = 100
+_TOO_DEEP = f"the JSON is nested more than {MAX_NESTING} levels deep"
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -22,7 +24,21 @@ class ConversationError(ValueError):
 
 def parse_json(text: str) -> Any:
     """A client that cuts a tool result can leave half an emoji, which no tokenizer takes. It becomes U+FFFD."""
-    value = json.loads(text)
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise ConversationError(_TOO_DEEP) from None
+    level = [value] if text.count("[") + text.count("{") > MAX_NESTING else []
+    for _ in range(MAX_NESTING):
+        inner = (
+            item
+            for one in level
+            for item in (one.values() if isinstance(one, dict) else one if isinstance(one, list) else ())
+        )
+        if not (level := [item for item in inner if isinstance(item, dict | list)]):
+            break
+    else:
+        raise ConversationError(_TOO_DEEP)
     if not _SURROGATE_ESCAPE.search(text):
         return value
     return json.loads(
@@ -52,7 +68,7 @@ class ToolCall:
     def values(self) -> dict[str, Any]:
         try:
             parsed = parse_json(self.arguments)
-        except (ValueError, RecursionError):
+        except ValueError:
             parsed = None
         return parsed if isinstance(parsed, dict) else {"arguments": self.arguments}
 

@@ -36,6 +36,8 @@ _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 class ModelConfig:
     source: PreTrainedConfig
     family: Family
+    text: str
+    """As the file has it, which does not vary with the version of transformers."""
 
     @classmethod
     def read(cls, folder: Path) -> "ModelConfig":
@@ -48,7 +50,9 @@ class ModelConfig:
             name = (settings.get("architectures") or [kind])[0]
             supported = ", ".join(family.name for family in FAMILIES.values())
             raise ModelError(f"{name} (model type {kind!r}) is not supported. Supported: {supported}")
-        config = cls(AutoConfig.from_pretrained(folder), FAMILIES[kind])
+        config = cls(
+            AutoConfig.from_pretrained(folder), FAMILIES[kind], (folder / "config.json").read_text(encoding="utf-8")
+        )
         config._refuse_unsupported_options()
         return config
 

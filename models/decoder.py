@@ -20,9 +20,7 @@ class Decoder:
     ) -> None:
         self.config = config
         self.kernels = kernels
-        self.identity = repr(
-            (weights.identity, str(kernels.dtype), int8, type(kernels).__name__, config.source.to_json_string())
-        )
+        self.identity = repr((weights.identity, str(kernels.dtype), int8, type(kernels).__name__, config.text))
         self.tiling = kernels.tiling(config.heads // config.kv_heads, config.head_size)
         self.block_shape = (config.kv_heads, 2, BLOCK_SIZE, config.head_size)
         """Of the state that each layer keeps for one block of tokens."""

@@ -35,7 +35,10 @@ class Checkpoint:
                     self._homes |= dict.fromkeys(tensors.keys(), file)
             except (SafetensorError, OSError) as error:
                 raise ModelError(f"cannot read {file}: {error}") from error
-        self.identity = repr([(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+        # Any write changes ctime, even one that puts mtime back, and hashing the weights would slow every start.
+        self.identity = repr(
+            [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(Path.stat, files)]
+        )
 
     def read(self, name: str, *shape: int) -> Tensor:
         if name not in self._homes:

@@ -60,7 +60,7 @@ def test_under_a_pool_that_evicts_and_preempts(model):
     core = core_for(name, kv_cache_memory=4 * block_bytes)
     agreed(core, oracle, *(random_tokens(length, length) for length in (60, 61, 125, 58, 62)), tokens=10)
     assert core.scheduler.preemptions > 0
-    assert core.keeper.pool.evictions > 0
+    assert core.keeper.pool.evictions.total() > 0
     assert core.keeper.pool.available == 4
 
 

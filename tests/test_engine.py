@@ -73,7 +73,7 @@ def test_leaving_a_stream_cancels_it(engine):
     next(outputs)
     outputs.close()
     eventually(lambda: not engine.stats().running)
-    assert engine.stats().used_blocks == 0
+    assert engine.stats().tiers["device"].in_use == 0
     assert engine.stats().counters.generated_tokens < 64 * 500
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hotzone.kernels.batch import SHORT_SPAN, PagedBatch, Tiling
+from hotzone.kernels.batch import BLOCK_SIZE, SHORT_SPAN, PagedBatch, Tiling
 from hotzone.kernels.cpu import attention, linear, pointwise, quantized
 from hotzone.kernels.cpu.intrinsics import FEATURES
 from hotzone.kernels.quantized import Quantized
@@ -43,6 +43,13 @@ class CpuKernels(Kernels):
 
     def zeros(self, *shape: int) -> Tensor:
         return _on_huge_pages(shape, self.dtype).zero_()
+
+    def erase_after(self, blocks: Tensor, tokens: int) -> None:
+        paired, size = 4 // self.dtype.itemsize, blocks.shape[-1]
+        values, keys = blocks.flatten(-2).unbind(-2)
+        keys.unflatten(-1, (-1, BLOCK_SIZE, paired))[..., tokens:, :] = 0
+        for half in range(paired):
+            values.unflatten(-1, (-1, size, paired))[..., (tokens - half + paired - 1) // paired :, :, half] = 0
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         if self.use_onednn:

@@ -45,6 +45,10 @@ class Kernels:
         """Memory for something large that stays, such as the KV pool."""
         return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
+    def erase_after(self, blocks: Tensor, tokens: int) -> None:
+        """Zero the states of all but the first `tokens` tokens."""
+        blocks[..., tokens:, :] = 0
+
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """`x @ weight.T + bias`, with the weight laid out once for this device."""
         return partial(functional.linear, weight=weight, bias=bias)

@@ -65,6 +65,7 @@ class MessagesBody(ChatBody):
             messages and messages[-1].role == "assistant" and messages[-1].content and not messages[-1].tool_calls
         )
         return self.assemble(
+            server,
             Conversation(tuple(messages), read_tools(tools)),
             self.sampling(server.engine.defaults, stop=self.stop_sequences),
             demands,

@@ -4,18 +4,22 @@ from collections.abc import Callable, Coroutine
 from dataclasses import fields, replace
 from typing import Any
 
-from fastapi import Request, Response
+from fastapi import HTTPException, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict
 
-from hotzone.compression.conversation import parse_json
+from hotzone.compression.conversation import ConversationError, parse_json
+from hotzone.server.api.context import Server
 from hotzone.server.cache.chain import Scope
 from hotzone.server.engine.request import Sampling
 
 
 class _TextRequest(Request):
     async def json(self) -> Any:
-        return parse_json((await self.body()).decode("utf-8-sig", "replace"))
+        try:
+            return parse_json((await self.body()).decode("utf-8-sig", "replace"))
+        except ConversationError as error:  # FastAPI would word anything else for us
+            raise HTTPException(400, str(error)) from error
 
 
 class TextRoute(APIRoute):
@@ -36,8 +40,8 @@ class Body(BaseModel):
     model: str | None = None
     cache_salt: str | None = None
 
-    def scope(self) -> Scope:
-        return Scope(None, self.cache_salt)
+    def scope(self, server: Server) -> Scope:
+        return Scope(server.owner, self.cache_salt)
 
 
 class GenerationBody(Body):

@@ -22,12 +22,14 @@ from hotzone.server.engine.request import RequestError, Sampling
 class ChatBody(GenerationBody):
     chat_template_kwargs: dict[str, Any] | None = None
     compression: Mode | None = None
+    cache_control: Json | None = None
 
     @abstractmethod
     def request(self, server: Server) -> ChatRequest: ...
 
     def assemble(
         self,
+        server: Server,
         conversation: Conversation,
         sampling: Sampling,
         demands: Demands,
@@ -35,7 +37,36 @@ class ChatBody(GenerationBody):
         ending: Ending = "reply",
     ) -> ChatRequest:
         variables = ({} if thinks is None else {"enable_thinking": thinks}) | (self.chat_template_kwargs or {})
-        return ChatRequest(conversation, sampling, self.scope(), variables, self.compression, demands, ending)
+        return ChatRequest(
+            conversation,
+            sampling,
+            self.scope(server),
+            variables,
+            self.compression,
+            demands,
+            ending,
+            self._lifetimes(conversation),
+        )
+
+    def _lifetimes(self, conversation: Conversation) -> dict[int, int]:
+        """For each lifetime that a `cache_control` mark names, how many messages its last mark covers."""
+        places = [message.index for message in conversation.messages]
+        ends = {index: count for count, index in enumerate(places, 1)}
+        fields = vars(self)
+        marked = [(item, 0) for item in fields.get("tools") or ()]
+        marked.append(({"content": fields.get("system")}, ends.get(None, 0)))
+        marked += ((item, ends.get(index, 0)) for index, item in enumerate(fields.get("messages") or ()))
+        marked.append(({"cache_control": self.cache_control}, len(places)))
+        return {seconds: count for item, count in marked for seconds in _marks(item)}
+
+
+def _marks(item: Any) -> Iterator[int]:
+    """The seconds of each `cache_control` on an item or on its content."""
+    if isinstance(item, dict):
+        if isinstance(mark := item.get("cache_control"), dict):
+            yield 3600 if mark.get("ttl") == "1h" else 300
+        for part in item["content"] if isinstance(item.get("content"), list) else ():
+            yield from _marks(part)
 
 
 async def respond(body: ChatBody, server: Server, writer: Callable[[Turn], Writer[Event]]) -> Response:

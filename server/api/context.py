@@ -1,6 +1,6 @@
 """What every route works with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from fastapi import Depends, Request
@@ -16,10 +16,12 @@ class Server:
     chat: Chat
     metrics: Metrics
     model_name: str
+    owner: str | None = None
+    """Stands for the API key of the request at hand."""
 
 
 async def _server(request: Request) -> Server:
-    return request.app.state.server
+    return replace(request.app.state.server, owner=request.scope["owner"])
 
 
 ThisServer = Annotated[Server, Depends(_server)]

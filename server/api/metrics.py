@@ -1,7 +1,7 @@
 """What the server tells its operator: Prometheus metrics, the cache's state, and a log line for each request."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -29,19 +29,20 @@ _FIGURES = {
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 
 
-def cache_state(engine: Engine) -> dict[str, Any]:
-    stats = engine.stats()
-    blocks = {"total": stats.total_blocks, "in_use": stats.used_blocks, "cached": stats.cached_blocks}
-    blocks["free"] = stats.total_blocks - stats.used_blocks - stats.cached_blocks
-    device = {
-        "location": str(engine.device),
-        "blocks": blocks,
-        "bytes": {state: count * engine.block_bytes for state, count in blocks.items()},
-        "hits": stats.counters.hits,
-        "hit_tokens": stats.counters.reused_tokens,
-        "evictions": stats.evictions,
+def cache_state(engine: Engine, api_keys: Sequence[str | None] | None = None) -> dict[str, Any]:
+    """To one key, what others hold looks free."""
+    tiers = {}
+    for name, tier in engine.stats(api_keys).tiers.items():
+        blocks = {"total": tier.total, "in_use": tier.in_use, "cached": tier.cached}
+        blocks["free"] = tier.total - tier.in_use - tier.cached
+        sizes = {state: count * engine.block_bytes for state, count in blocks.items()}
+        tiers[name] = {"blocks": blocks, "bytes": sizes, "hits": tier.hits, "evictions": tier.evictions}
+    return {
+        "device": str(engine.device),
+        "block_size": engine.block_size,
+        "block_bytes": engine.block_bytes,
+        "tiers": tiers,
     }
-    return {"block_size": engine.block_size, "block_bytes": engine.block_bytes, "tiers": {"device": device}}
 
 
 class Metrics(Collector):
@@ -84,14 +85,18 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats = self._engine.stats()
-        counts = asdict(stats.counters) | {"evictions": stats.evictions, "preemptions": stats.preemptions}
+        counts = asdict(stats.counters) | {"preemptions": stats.preemptions}
         for name, count in counts.items():
             yield CounterMetricFamily(f"hotzone_{name}", f"The engine's {name.replace('_', ' ')}", count)
         yield CounterMetricFamily("hotzone_compressor_failures", "Results left as sent", self._chat.compressor_failures)
         yield GaugeMetricFamily("hotzone_requests_running", "Sequences being computed", stats.running)
         yield GaugeMetricFamily("hotzone_requests_waiting", "Sequences waiting for room", stats.waiting)
         memory = GaugeMetricFamily("hotzone_cache_bytes", "KV cache memory", labels=["tier", "state"])
+        hits = CounterMetricFamily("hotzone_cache_hits", "Prompts reused, or blocks brought back", labels=["tier"])
+        evictions = CounterMetricFamily("hotzone_cache_evictions", "Blocks evicted", labels=["tier"])
         for name, tier in cache_state(self._engine)["tiers"].items():
+            hits.add_metric([name], tier["hits"])
+            evictions.add_metric([name], tier["evictions"])
             for state, size in tier["bytes"].items():
                 memory.add_metric([name, state], size)
-        yield memory
+        yield from (memory, hits, evictions)

@@ -39,7 +39,7 @@ class ChatCompletionBody(ChatBody, OpenAIBody):
         )
         demands = openai_demands(self.tool_choice, self.parallel_tool_calls, self.response_format)
         thinks = self.reasoning_effort != "none" if self.reasoning_effort else None
-        return self.assemble(read_conversation(self.messages, self.tools), sampling, demands, thinks)
+        return self.assemble(server, read_conversation(self.messages, self.tools), sampling, demands, thinks)
 
 
 @router.post("/v1/chat/completions")

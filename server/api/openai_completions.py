@@ -38,10 +38,11 @@ class CompletionBody(OpenAIBody):
         requests = []
         for prompt in prompts:
             if isinstance(prompt, str):
+                server.chat.template.markers.refuse_far_too_long(prompt, server.engine.context)
                 prompt = server.engine.tokenizer.encode(
                     prompt, add_special_tokens=self.add_special_tokens, verbose=False
                 )
-            requests.append(Request(cast(list[int], prompt), sampling, self.scope(), score_from))
+            requests.append(Request(cast(list[int], prompt), sampling, self.scope(server), score_from))
             server.engine.check(requests[-1])
         return requests
 

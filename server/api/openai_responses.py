@@ -89,6 +89,7 @@ class ResponsesBody(ChatBody):
         tools = read_tools([{"type": "function", "function": tool.function} for tool in _declared(self.tools or [])])
         effort = (self.reasoning or {}).get("effort")
         return self.assemble(
+            server,
             Conversation(tuple(messages), tools),
             self.sampling(server.engine.defaults, max_tokens=self.max_output_tokens),
             openai_demands(self.tool_choice, self.parallel_tool_calls, self.text.format if self.text else None),

@@ -68,16 +68,16 @@ async def health(server: ThisServer) -> Json:
 
 
 @router.get("/metrics")
-async def metrics(server: ThisServer) -> Response:
+def metrics(server: ThisServer) -> Response:
     return Response(generate_latest(server.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/cache")
-async def cache(server: ThisServer) -> Json:
-    return cache_state(server.engine)
+def cache(server: ThisServer) -> Json:
+    return cache_state(server.engine, [server.owner])
 
 
 @router.delete("/cache")
 def clear_cache(server: ThisServer) -> Json:
-    server.chat.clear()
-    return cache_state(server.engine)
+    server.chat.clear(server.owner)
+    return cache_state(server.engine, [server.owner])

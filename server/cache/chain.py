@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ class Scope(NamedTuple):
     """Who may share states: only requests with the same API key and salt."""
 
     api_key: str | None = None
+    """Any name for the key. It is written to the cache directory, so the server gives a digest."""
     salt: str | None = None
 
 
@@ -39,6 +40,8 @@ class Chain:
     def __init__(self, tokens: Iterable[int], root: bytes, block_size: int, scope: Scope) -> None:
         self.tokens = array("I", tokens)
         self.scope = scope
+        self.lifetimes: Mapping[int, int] = {}
+        """By seconds: how many of the leading tokens are last in line for eviction for that long."""
         self._block_size = block_size
         self._keys = [root]
 

@@ -1,5 +1,6 @@
 """The keeper for layers that attend to every earlier token."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,8 +24,9 @@ class _Table:
 class FullAttentionKeeper:
     """Full blocks are shared. A block that is still being written has one user, and others copy it."""
 
-    def __init__(self, pool: BlockPool, block_size: int) -> None:
+    def __init__(self, pool: BlockPool, block_size: int, on_release: Callable[[list[Block]], object] = len) -> None:
         self.pool = pool
+        self._on_release = on_release
         self._block_size = block_size
         self._tables: dict[Chain, _Table] = {}
         self._copies: list[Copy] = []
@@ -92,12 +94,14 @@ class FullAttentionKeeper:
 
     def close(self, chain: Chain) -> None:
         # Tails first, so that they are evicted before the parents without which they are useless.
-        for number in reversed(self._tables.pop(chain).numbers):
-            self.pool.release(self.pool.blocks[number])
+        blocks = [self.pool.blocks[number] for number in reversed(self._tables.pop(chain).numbers)]
+        for index, block in zip(reversed(range(len(blocks))), blocks, strict=True):
+            marked = (seconds for seconds, tokens in chain.lifetimes.items() if tokens > index * self._block_size)
+            block.lifetime = max([block.lifetime, *marked])
+            self.pool.release(block)
+        self._on_release(blocks)
 
     def clear(self, api_key: str | None) -> None:
         for chain, table in self._tables.items():
             table.cleared |= chain.scope.api_key == api_key
-        for block in self.pool.blocks:
-            if block.scope is not None and block.scope.api_key == api_key:
-                self.pool.forget(block)
+        self.pool.clear(api_key)

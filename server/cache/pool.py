@@ -1,7 +1,9 @@
-"""The blocks of one pool: which are free, which are in use, and what the written ones hold."""
+"""The blocks of one tier: which are free, which are in use, and what the written ones hold."""
 
+import time
 from bisect import bisect_left, insort
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -21,62 +23,94 @@ class Block:
     key: bytes | None = None
     """Set once the block is full."""
     scope: Scope | None = None
+    used_at: float = 0.0
+    lifetime: int = 0
+    """For this many seconds after each use, it is last in line for eviction."""
+
+    def belongs_to(self, api_key: str | None) -> bool:
+        return self.scope is not None and self.scope.api_key == api_key
+
+
+def _ignore(block: Block) -> None:
+    pass
 
 
 class BlockPool:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, clock: Callable[[], float] = time.time) -> None:
         self.blocks = [Block(number) for number in range(size)]
-        self.evictions = 0
+        self.evictions: Counter[str | None] = Counter()  # by API key
+        self.on_evict: Callable[[Block], None] = _ignore
+        self.on_forget: Callable[[Block], None] = _ignore
+        self._clock = clock
         self._free = self.blocks[::-1]
-        self._idle: OrderedDict[Block, None] = OrderedDict()  # published but unused, least recently used first
+        # Published but unused: for each lifetime, least recently used first.
+        self._idle: dict[int, OrderedDict[Block, None]] = {0: OrderedDict()}
         self._by_key: dict[bytes, Block] = {}
         self._children: dict[bytes, list[Block]] = {}  # by parent, sorted by tokens
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._idle)
+        return len(self._free) + self.cached
 
     @property
     def cached(self) -> int:
-        return len(self._idle)
+        return sum(map(len, self._idle.values()))
 
     def find(self, key: bytes) -> Block | None:
         return self._by_key.get(key)
 
     def closest(self, parent: bytes, tokens: bytes) -> tuple[Block | None, int]:
         """The child of `parent` that starts with the most of `tokens`, and how many that is."""
+        matches = [(block, common_tokens(block.tokens, tokens)) for block in self._neighbours(parent, tokens)]
+        return max((match for match in matches if match[1]), key=lambda match: match[1], default=(None, 0))
+
+    def _neighbours(self, parent: bytes, tokens: bytes) -> list[Block]:
+        """In sorted order, the longest common prefix is with one of these."""
         children = self._children.get(parent, [])
         place = bisect_left(children, tokens, key=_by_tokens)
-        # In sorted order, the longest common prefix is with a neighbour.
-        matches = [(block, common_tokens(block.tokens, tokens)) for block in children[max(0, place - 1) : place + 1]]
-        return max((match for match in matches if match[1]), key=lambda match: match[1], default=(None, 0))
+        return children[max(0, place - 1) : place + 1]
 
     def allocate(self) -> Block:
         if not self._free:
-            self.forget(next(iter(self._idle)))
-            self.evictions += 1
-        return self.acquire(self._free.pop())
+            self.evict()
+        block = self._free.pop()
+        block.users, block.lifetime = 1, 0
+        return block
+
+    def evict(self) -> None:
+        now = self._clock()
+
+        def place_in_line(block: Block) -> float:
+            deadline = block.used_at + block.lifetime
+            return deadline if deadline > now else block.used_at
+
+        victim = min((next(iter(queue)) for _, queue in sorted(self._idle.items()) if queue), key=place_in_line)
+        self.evictions[victim.scope.api_key if victim.scope else None] += 1
+        self.on_evict(victim)
+        self.forget(victim)
 
     def acquire(self, block: Block) -> Block:
-        self._idle.pop(block, None)
+        if not block.users:
+            del self._idle[block.lifetime][block]
+            if block.lifetime and block.used_at + block.lifetime <= self._clock():
+                block.lifetime = 0
         block.users += 1
         return block
 
-    def release(self, block: Block) -> None:
+    def release(self, block: Block, used_at: float | None = None) -> None:
         block.users -= 1
+        block.used_at = self._clock() if used_at is None else used_at
         if block.users:
             return
         if block.tokens:
-            self._idle[block] = None
+            self._idle.setdefault(block.lifetime, OrderedDict())[block] = None
         else:
             self._free.append(block)
 
-    def publish(self, block: Block, scope: Scope, parent: bytes, tokens: bytes, key: bytes | None) -> None:
+    def publish(self, block: Block, scope: Scope | None, parent: bytes, tokens: bytes, key: bytes | None) -> None:
         """Say what a block in use now holds. It replaces an unused block that holds only the start of that."""
         self.forget(block)
-        siblings = self._children.get(parent, [])
-        place = bisect_left(siblings, tokens, key=_by_tokens)
-        for other in siblings[max(0, place - 1) : place + 1]:
+        for other in self._neighbours(parent, tokens):
             if not other.users and tokens.startswith(other.tokens):
                 self.forget(other)
         block.scope, block.parent, block.tokens, block.key = scope, parent, tokens, key
@@ -88,6 +122,7 @@ class BlockPool:
         """Unpublish a block. It is free at once, or when its last user releases it."""
         if not block.tokens:
             return
+        self.on_forget(block)
         siblings = self._children[block.parent]
         del siblings[siblings.index(block, bisect_left(siblings, block.tokens, key=_by_tokens))]
         if not siblings:
@@ -96,5 +131,15 @@ class BlockPool:
             del self._by_key[block.key]
         block.scope, block.parent, block.tokens, block.key = None, b"", b"", None
         if not block.users:
-            del self._idle[block]
+            del self._idle[block.lifetime][block]
             self._free.append(block)
+
+    def clear(self, api_key: str | None) -> None:
+        for block in self.blocks:
+            if block.belongs_to(api_key):
+                self.forget(block)
+
+    def expire(self, used_before: float) -> None:
+        for queue in self._idle.values():
+            while queue and (oldest := next(iter(queue))).used_at < used_before:
+                self.forget(oldest)

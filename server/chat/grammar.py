@@ -1,5 +1,6 @@
 """Structured output: a grammar for a whole reply, enforced by llguidance."""
 
+import json
 import threading
 from collections.abc import Collection, Sequence
 from types import SimpleNamespace
@@ -13,6 +14,8 @@ from hotzone.server.chat.parsing import Syntax
 from hotzone.server.chat.turn import Demands
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import EngineError, RequestError
+
+MAX_SCHEMA_CHARACTERS = 500_000
 
 
 class Matcher:
@@ -42,6 +45,8 @@ class Grammars:
 
     def for_reply(self, syntax: Syntax, functions: Sequence[Function], demands: Demands) -> Matcher:
         """Reasoning, then calls to `functions` or else an answer: JSON if there is a schema, or any text."""
+        if len(json.dumps([demands.schema, *(function.parameters for function in functions)])) > MAX_SCHEMA_CHARACTERS:
+            raise RequestError(f"schemas to enforce may take {MAX_SCHEMA_CHARACTERS:,} characters together")
         lark, endings = Lark(self._markers.ids), []
         must_call, answer = demands.calls == "required", demands.schema
         free_text = not must_call and answer is None

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,8 @@ from functools import cached_property
 from hotzone.compression.conversation import Conversation, Role, digest, prefix_digests
 from hotzone.compression.records import Records
 
+HASH_ONLY_KINDS = frozenset({"turn", "dialogue", "seen in"})
+"""The records of this module, which hold no text but the names of tools."""
 _CANDIDATES = 4
 
 
@@ -54,6 +57,7 @@ class PastTurn:
     """Shared by the turns that continue one another."""
     replies: dict[bytes, int] = field(default_factory=dict)
     """By a reply's meaning, how many of its tokens were computed."""
+    ended_at: float = field(default_factory=time.time)
 
 
 def new_conversation() -> str:

@@ -14,8 +14,11 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 from transformers import PreTrainedTokenizerFast
 
+from hotzone.server.engine.request import ContextOverflowError
+
 # Digits come through any template filter unchanged: tojson, upper, repr.
 _SECRET = f"7{secrets.randbelow(10**24):024}3"
+_PIECE = 2**16  # characters
 
 
 def _is_marker(token: AddedToken) -> bool:
@@ -115,6 +118,17 @@ class Markers:
 
     def count(self, text: str) -> int:
         return len(self.encode_text(text))
+
+    def refuse_far_too_long(self, text: str, context: int) -> None:
+        """Counts piece by piece, and raises as soon as a lower bound is past the context."""
+        if len(text) < 8 * context + _PIECE:
+            return
+        tokens = 0
+        for start in range(0, len(text), _PIECE):
+            # Markers count for nothing here, and a cut may have split a few tokens.
+            tokens += max(0, self.count(self.pattern.sub("", text[start : start + _PIECE])) * 9 // 10 - 32)
+            if tokens >= context:
+                raise ContextOverflowError(tokens, context - 1, exact=False)
 
     def _spell_out(self, marker: int) -> list[int]:
         """For vocabularies whose merges can reach a marker."""

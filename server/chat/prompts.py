@@ -1,12 +1,14 @@
 """From a conversation to tokens, without tokenising its earlier messages again."""
 
+import sys
 from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from hotzone.compression.conversation import Conversation, Tool
+from hotzone.compression.conversation import Conversation, Message, Tool
 from hotzone.compression.records import Records
+from hotzone.server.cache.chain import common_tokens
 from hotzone.server.chat import replies
 from hotzone.server.chat.markers import unescape
 from hotzone.server.chat.replies import Generated, Splicer
@@ -32,22 +34,26 @@ class Prompter:
     tools: tuple[Tool, ...]
     ours: dict[int, tuple[Generated, ...]]
     """The echoed replies, by message index."""
+    context: int | None
+    """A prompt that is far longer than this is refused before it is tokenised whole."""
     _made: list[tuple[Conversation, Prompt]] = field(default_factory=list, init=False)
 
-    def __call__(self, conversation: Conversation) -> Prompt:
+    def __call__(self, conversation: Conversation, *, limited: bool = True) -> Prompt:
         prompt = next((prompt for earlier, prompt in self._made if earlier == conversation), None)
         if prompt is None:
-            prompt = self.after(conversation, ())
+            prompt = self.after(conversation, (), limited=limited)
             self._made.append((conversation, prompt))
         return prompt
 
-    def after(self, conversation: Conversation, rounds: Sequence[Generated]) -> Prompt:
+    def after(self, conversation: Conversation, rounds: Sequence[Generated], *, limited: bool = True) -> Prompt:
         """With the exchanges that this turn has had so far."""
         restored = replies.restore(conversation, self.ours)
         hidden = tuple(message for one in rounds for message in (one.message, *one.results))
         rendered = self.template.render(
             Conversation(restored.messages + hidden, self.tools), self.variables, self.ending, self.records
         )
+        if limited and self.context:
+            self.template.markers.refuse_far_too_long(rendered, self.context)
         history = [*(one for reply in self.ours.values() for one in reply), *rounds]
         tokens, texts, position = array("I"), [], 0
         for start, stop, generated in self.splicer.find(rendered, history):
@@ -57,6 +63,13 @@ class Prompter:
             position = stop
         tokens += self._encode(rendered[position:], not position)
         return Prompt(rendered, "".join(texts) + unescape(rendered[position:]), tokens)
+
+    def tokens_through(self, conversation: Conversation, messages: int) -> int:
+        """How many of the prompt's tokens its first messages take, with the tools."""
+        if messages >= len(conversation.messages):
+            return sys.maxsize  # and the reply too
+        start = replace(conversation, messages=(*conversation.messages[:messages], Message("user", "?")))
+        return common_tokens(self(start).tokens.tobytes(), self(conversation).tokens.tobytes())
 
     def _encode(self, rendered: str, first: bool) -> "array[int]":
         return self.template.markers.encode(rendered, lambda text, leading: self._encode_text(text, first and leading))

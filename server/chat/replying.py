@@ -71,9 +71,19 @@ class Voice:
             grammar = self._grammars.for_reply(syntax, callable_, demands)
         visible = [*(thinking[:2] if thinking else ()), *((form.opening, *form.markers) if functions else ())]
         spellings = {ids[marker]: (TOKEN_SIGN + marker).encode() for marker in visible if marker in ids}
+        marked = turn.request.lifetimes.items()
+        lifetimes = {
+            seconds: turn.prompter.tokens_through(turn.plan.compressed.conversation, count) for seconds, count in marked
+        }
         stops = [*sampling.stop_token_ids, *(() if sampling.ignore_eos and not grammar else self.end_tokens)]
         request = Request(
-            prompt.tokens, replace(sampling, n=1, stop_token_ids=stops), turn.request.scope, None, grammar, spellings
+            prompt.tokens,
+            replace(sampling, n=1, stop_token_ids=stops),
+            turn.request.scope,
+            None,
+            grammar,
+            spellings,
+            lifetimes,
         )
         self.engine.check(request)
         return request, syntax

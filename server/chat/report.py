@@ -66,6 +66,8 @@ def _cause(turn: Turn, reused: int) -> tuple[Reason, int | None, str] | None:
     previous, tokens = turn.previous, turn.prompt.tokens
     if previous is None:
         return "new", None, "this is a conversation's first turn here"
+    if turn.expired and reused < min(previous.prompt_tokens, len(tokens) - 1):
+        return "expired", None, "the previous turn's states had expired"
     evicted: tuple[Reason, None, str] = "evicted", None, "the previous turn's states were evicted"
     if digest(tokens[: previous.prompt_tokens].tobytes()) == previous.prompt_digest:
         return None if reused >= min(previous.prompt_tokens, len(tokens) - 1) else evicted

@@ -1,6 +1,7 @@
 """Chat turns on an engine: compress, render, generate, and report on the cache."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing
 from dataclasses import replace
@@ -8,10 +9,10 @@ from functools import cache, partial
 from os.path import commonprefix
 
 from hotzone.compression.conversation import Conversation, Message, digest
-from hotzone.compression.records import RecordStore
 from hotzone.compression.session import Cache, Mode, SessionEngine, Size
 from hotzone.server.chat import history, replies, retrieval
 from hotzone.server.chat.events import Event, Reported
+from hotzone.server.chat.memory import Memory
 from hotzone.server.chat.prompts import Prompter
 from hotzone.server.chat.replying import Reply, Voice
 from hotzone.server.chat.report import report
@@ -19,7 +20,7 @@ from hotzone.server.chat.template import ChatTemplate
 from hotzone.server.chat.tools import as_first_seen
 from hotzone.server.chat.turn import ChatRequest, Turn
 from hotzone.server.engine.engine import Engine
-from hotzone.server.engine.request import RequestError
+from hotzone.server.engine.request import ContextOverflowError, RequestError
 
 
 class Chat:
@@ -29,7 +30,8 @@ class Chat:
         self.engine = engine
         self.template = ChatTemplate(engine.tokenizer, template)
         self.mode = mode
-        self.records = RecordStore()
+        self._memory = Memory(engine)
+        self.records = self._memory.records
         self.compressor_failures = 0
         self._voice = Voice(engine, self.template)
         self._splicer = replies.Splicer(self.template.markers, self._voice.end_tokens)
@@ -44,7 +46,16 @@ class Chat:
         records = self.records.of(request.scope, read_only=read_only)
         tools = as_first_seen(conversation.tools, outline, records)
         ours = replies.recall(conversation, outline.prefixes, records)
-        plain = Prompter(self.template, self._splicer, request.template_variables, request.ending, records, tools, ours)
+        plain = Prompter(
+            self.template,
+            self._splicer,
+            request.template_variables,
+            request.ending,
+            records,
+            tools,
+            ours,
+            None if read_only else self.engine.context,
+        )
         prompter = replace(plain, tools=(*tools, retrieval.DEFINITION)) if mode.elides else plain
 
         known = self._cache(prompter, request) if mode is Mode.AUTO else None
@@ -52,7 +63,9 @@ class Chat:
         self.compressor_failures += 0 if read_only else plan.compressed.failures
         prompt = prompter(plan.compressed.conversation)
         previous = history.previous_turn(outline, records)
-        return Turn(request, plan, prompter, prompt, plain, outline, previous)
+        ttl = self.engine.settings.cache_ttl
+        expired = bool(ttl and previous and time.time() > previous.ended_at + ttl)
+        return Turn(request, plan, prompter, prompt, plain, outline, previous, expired)
 
     def run(self, turn: Turn) -> AsyncGenerator[Event, None]:
         """A turn that cannot be served is refused here, before the first event is asked for."""
@@ -72,11 +85,14 @@ class Chat:
     def clear(self, api_key: str | None = None) -> None:
         """Forget one key's states and records."""
         self.engine.clear_cache(api_key)
-        self.records.clear(lambda scope: scope.api_key == api_key)
+        self._memory.clear(api_key)
 
     def _cache(self, prompter: Prompter, request: ChatRequest) -> Cache:
         def measure(conversation: Conversation) -> Size:
-            tokens = prompter(conversation).tokens
+            try:
+                tokens = prompter(conversation).tokens
+            except ContextOverflowError as overflow:
+                return Size(overflow.tokens, 0)
             return Size(len(tokens), self.engine.cached_tokens(tokens, request.scope))
 
         # An agent needs room to answer in, too.
@@ -95,6 +111,7 @@ class Chat:
                 replies.remember(digest(turn.outline.prefixes[-1], meaning), reply.rounds, turn.prompter.records)
             computed = last.prompt_tokens + min(len(reply.rounds[-1].tokens), max(0, last.generated_tokens - 1))
             finalize().replies[meaning] = computed - len(turn.prompt.tokens)
+        history.remember(replace(finalize(), ended_at=time.time()), turn.previous, turn.prompter.records)
         token_bytes = self.engine.block_bytes // self.engine.block_size
         yield Reported(await asyncio.to_thread(report, turn, choices[0].finishes[0], token_bytes))
 

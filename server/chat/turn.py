@@ -41,6 +41,8 @@ class ChatRequest:
     """By default, the server's."""
     demands: Demands = field(default_factory=Demands)
     ending: Ending = "reply"
+    lifetimes: Mapping[int, int] = field(default_factory=dict)
+    """By seconds: how many of the leading messages the client marked to be kept for that long."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class Turn:
     """Without the retrieval tool."""
     outline: Outline
     previous: PastTurn | None
+    expired: bool
+    """Whether the previous turn is longer ago than the cache keeps anything."""
 
     @property
     def retrieves(self) -> bool:
@@ -61,4 +65,4 @@ class Turn:
     @cached_property
     def original_tokens(self) -> int:
         """What the prompt would have taken without compression. Only the report needs it, so it can wait."""
-        return len(self.plain(self.request.conversation).tokens)
+        return len(self.plain(self.request.conversation, limited=False).tokens)

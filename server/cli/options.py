@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -15,6 +15,10 @@ def parse_size(text: str) -> int:
         raise typer.BadParameter(f"{text!r} is not a size such as 512MB or 4GiB")
     number, unit, binary = match.groups()
     return int(float(number) * (1024 if binary else 1000) ** (" kmgt".index(unit or " ")))
+
+
+def size(about: str) -> Any:
+    return typer.Option(parser=parse_size, metavar="SIZE", help=about)
 
 
 def format_size(size: float) -> str:
@@ -62,10 +66,7 @@ MaxModelLen = Annotated[
     int | None,
     typer.Option(min=2, help="The context, in tokens. By default the smaller of the model's and the pool's."),
 ]
-KvCacheMemory = Annotated[
-    int | None,
-    typer.Option(parser=parse_size, metavar="SIZE", help="The KV pool, such as 4GiB. By default from free memory."),
-]
+KvCacheMemory = Annotated[int | None, size("The KV pool, such as 4GiB. By default from free memory.")]
 ChatTemplateFile = Annotated[
     Path | None,
     typer.Option(exists=True, dir_okay=False, metavar="FILE", help="A Jinja file, in place of the model's."),

@@ -1,7 +1,9 @@
 """`hotzone serve`."""
 
+import ipaddress
 import logging
 import socket
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -26,6 +28,26 @@ def serve(
     kv_cache_memory: options.KvCacheMemory = None,
     quantization: options.Quantization = None,
     no_speculation: options.NoSpeculation = False,
+    host_cache_memory: Annotated[
+        int | None, options.size("Host memory for evicted blocks. By default a quarter of it with a GPU, else none.")
+    ] = None,
+    cache_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep the cache on disk too, across restarts.")
+    ] = None,
+    disk_cache_size: Annotated[int | None, options.size("The most that --cache-dir holds. By default 16GiB.")] = None,
+    cache_ttl: Annotated[
+        float | None, typer.Option(min=0.001, metavar="SECONDS", help="Forget whatever goes unused for this long.")
+    ] = None,
+    api_key: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="Repeatable. Each key has its own cache.")
+    ] = None,
+    allow_unauthenticated: Annotated[
+        bool, typer.Option("--allow-unauthenticated", help="Listen beyond loopback without a key.")
+    ] = False,
+    allowed_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A host name under which a server with no key is reached.")
+    ] = None,
+    max_requests: Annotated[int, typer.Option(min=1, help="In progress at once. More get HTTP 429.")] = 256,
 ) -> None:
     """Serve a model over HTTP."""
     settings = EngineSettings(
@@ -37,6 +59,10 @@ def serve(
         kv_cache_memory,
         quantization=quantization,
         speculation=not no_speculation,
+        host_cache_memory=host_cache_memory,
+        cache_dir=cache_dir,
+        disk_cache_size=EngineSettings.disk_cache_size if disk_cache_size is None else disk_cache_size,
+        cache_ttl=cache_ttl,
         progress=True,
     )
     name = served_model_name or model
@@ -45,17 +71,30 @@ def serve(
 
     with options.plain_errors():
         listener = _bind(host, port)  # before the slow part, so that a busy port is reported at once
+        if not all(key.strip() for key in api_key or ()):
+            raise ValueError("an --api-key is empty")
+        if not (api_key or allow_unauthenticated or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
+            raise ValueError(
+                f"anyone who can reach {host} could use the server: give --api-key, or --allow-unauthenticated"
+            )
+        if disk_cache_size is not None and not cache_dir:
+            raise ValueError("--disk-cache-size needs --cache-dir")
         template = options.read_template(chat_template)
 
         from hotzone.server.api.app import create_app, run
+        from hotzone.server.api.guard import Access
         from hotzone.server.chat.service import Chat
         from hotzone.server.engine.engine import Engine
 
         engine = Engine(settings)
-        app = create_app(Chat(engine, template, compression, keep_tool or ()), name)
+        app = create_app(
+            Chat(engine, template, compression, keep_tool or ()),
+            name,
+            Access(api_key or (), [host, *(allowed_host or ())], max_requests),
+        )
 
     listener.listen()
-    blocks = engine.stats().total_blocks
+    blocks = engine.stats().tiers["device"].total
     url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
     typer.echo(
         f"Model     {name}, on {engine.device} in {str(engine.dtype).removeprefix('torch.')}\n"

@@ -1,25 +1,26 @@
 """One step of the engine: schedule, run the model, sample, and hand out the results."""
 
 import logging
+import math
 import threading
+import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerFast
 
-from hotzone.kernels.batch import BLOCK_SIZE, Span
+from hotzone.kernels.batch import Span
 from hotzone.models.tokenizer import TokenBytes
-from hotzone.server.cache.coordinator import KVCache
-from hotzone.server.cache.full_attention import FullAttentionKeeper
-from hotzone.server.cache.pool import BlockPool
 from hotzone.server.engine import sampler
 from hotzone.server.engine.costs import CostMeter
+from hotzone.server.engine.disk_tier import Disk
 from hotzone.server.engine.drafting import Drafter, EarlierReplies
 from hotzone.server.engine.flight import Flight, Sample, Work
 from hotzone.server.engine.generation import Generation, Listener
 from hotzone.server.engine.request import ContextOverflowError, EngineError, Output, Request, RequestError, Sampling
 from hotzone.server.engine.runner import Runner
 from hotzone.server.engine.scheduler import Scheduler
+from hotzone.server.engine.store import Store
 
 log = logging.getLogger("hotzone")
 
@@ -33,8 +34,6 @@ _WORTH_A_WAIT = 0.4  # a draft needs the last token on the host, which costs a G
 class Counters:
     """Since the start."""
 
-    hits: int = 0
-    """Prompts of which some part was reused."""
     prompt_tokens: int = 0
     reused_tokens: int = 0
     computed_tokens: int = 0
@@ -51,6 +50,8 @@ class Core:
         self,
         runner: Runner,
         tokenizer: PreTrainedTokenizerFast,
+        store: Store,
+        disk: Disk | None,
         *,
         defaults: Sampling,
         end_tokens: frozenset[int],
@@ -67,9 +68,10 @@ class Core:
         self.defaults = defaults
         self.end_tokens = end_tokens
         self.context = context
-        self.keeper = FullAttentionKeeper(BlockPool(runner.pool.shape[1]), BLOCK_SIZE)
-        self.cache = KVCache([self.keeper], BLOCK_SIZE, runner.model.identity)
+        self.store, self.disk = store, disk
+        self.keeper, self.cache = store.keeper, store.cache
         self.scheduler: Scheduler[Generation] = Scheduler(self.cache, token_budget, max_running, streaming_budget)
+        self.scheduler.on_admit = self._admitted
         self.counters = Counters()
         self.meter = CostMeter()
         self.sample: Sample = sampler.sample
@@ -133,22 +135,40 @@ class Core:
 
     def clear(self, api_key: str | None) -> None:
         with self.lock:
-            self.cache.clear(api_key)
-            self._replies.clear(lambda scope: scope.api_key == api_key)
+            self.store.clear(api_key)
+            self._replies.clear(api_key)
             for generation in self.scheduler.running:
                 generation.drafter = None if generation.chain.scope.api_key == api_key else generation.drafter
 
+    def expire(self) -> None:
+        if self.store.ttl:
+            with self.lock:
+                self.store.expire()
+                self._replies.expire(time.time() - self.store.ttl)
+
+    @property
+    def busy(self) -> bool:
+        return self.scheduler.busy or self.store.tiers.busy
+
     def step(self) -> None:
+        self.expire()
         flight, self._ahead = self._ahead, None
         with self.lock:
             # A step in the air may be writing to their blocks, but whatever reuses those is queued behind it.
             while self._cancelled:
                 self._end(self._cancelled.pop())
             works = flight.works if flight else self._plan()
-            copies = self.keeper.take_copies()
-        self.runner.copy_blocks(copies)
+            restored = self.store.transfer(self.scheduler)
+            self.store.before_writing(work.span for work in works)
         if works:
             self._run(works, flight)
+        elif not restored:
+            time.sleep(0.0005)  # for the disk, and to let other threads have the lock
+
+    def _admitted(self, generation: Generation) -> None:
+        costs = self.meter.costs
+        self.store.drop_restore(generation)  # from before it was preempted
+        self.store.admitted(generation, costs.prefill(generation.computed) if costs else math.inf)
 
     def _run(self, works: list[Work], flight: Flight | None = None) -> None:
         try:
@@ -209,6 +229,7 @@ class Core:
             ):
                 return None
             works = [Work(one, Span([0], len(one.chain), self.keeper.block_numbers(one.chain))) for one in generations]
+            self.store.before_writing(work.span for work in works)
         return Flight(self.runner, self.sample, works, after=flight)
 
     def _land(self, flight: Flight) -> None:
@@ -237,9 +258,9 @@ class Core:
         counters.accepted_tokens += accepted
         counters.generated_tokens += sum(len(output.tokens) for output in outputs)
         if outputs and starting:
-            counters.hits += bool(generation.reused)
+            self.store.hits[generation.chain.scope.api_key] += bool(generation.reused)
             counters.prompt_tokens += len(generation.request.prompt)
-            counters.reused_tokens += generation.reused or 0
+            counters.reused_tokens += generation.reused
         if outputs and outputs[-1].finish:
             if generation.drafter:
                 self._replies.add(generation.chain.scope, generation.chain.tokens[len(generation.request.prompt) :])
@@ -250,4 +271,5 @@ class Core:
     def _end(self, generation: Generation) -> None:
         if not generation.ended:
             generation.ended, self._settled = True, False
+            self.store.drop_restore(generation)
             self.scheduler.remove(generation)

@@ -1,8 +1,9 @@
 """Guesses a reply's next tokens from the longest earlier match of its last ones: agents copy a great deal."""
 
+import time
 from array import array
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,26 +15,32 @@ _LONGEST_MATCH = 16  # a longer one is no likelier to go on
 # By the length of a match: how often its next token was right on recorded agent sessions.
 _PRIOR = np.interp(range(_LONGEST_MATCH + 1), [1, 2, 3, 4, 8, 16], [0.17, 0.36, 0.5, 0.62, 0.78, 0.93]).tolist()
 _LEARNING_RATE = 0.06
-_REPLY_TOKENS = 32768  # kept for each scope
+_REPLIES, _REPLY_TOKENS = 32, 4096  # kept for each scope
 _SCOPES = 256
 _BOUNDARY = 2**32 - 1  # between two replies; no token has this id
 
 
 class EarlierReplies:
     def __init__(self) -> None:
-        self._tokens: OrderedDict[Scope, array[int]] = OrderedDict()
+        self._replies: OrderedDict[Scope, deque[tuple[float, bytes]]] = OrderedDict()  # each with its time
 
     def of(self, scope: Scope) -> "array[int]":
-        return self._tokens.get(scope, array("I"))
+        return array("I", b"".join(reply for _, reply in self._replies.get(scope, ())))
 
     def add(self, scope: Scope, reply: "array[int]") -> None:
-        self._tokens[scope] = (self._tokens.pop(scope, array("I")) + reply + array("I", [_BOUNDARY]))[-_REPLY_TOKENS:]
-        if len(self._tokens) > _SCOPES:
-            self._tokens.popitem(last=False)
+        own = self._replies[scope] = self._replies.pop(scope, deque(maxlen=_REPLIES))
+        own.append((time.time(), (reply[-_REPLY_TOKENS:] + array("I", [_BOUNDARY])).tobytes()))
+        if len(self._replies) > _SCOPES:
+            self._replies.popitem(last=False)
 
-    def clear(self, belongs: Callable[[Scope], bool]) -> None:
-        for scope in list(filter(belongs, self._tokens)):
-            del self._tokens[scope]
+    def clear(self, api_key: str | None) -> None:
+        for scope in [scope for scope in self._replies if scope.api_key == api_key]:
+            del self._replies[scope]
+
+    def expire(self, made_before: float) -> None:
+        for own in self._replies.values():
+            while own and own[0][0] < made_before:
+                own.popleft()
 
 
 class Drafter:

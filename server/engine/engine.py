@@ -5,6 +5,7 @@ import queue
 import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
@@ -19,15 +20,15 @@ from hotzone.server.engine.generation import Generation, Listener
 from hotzone.server.engine.loading import load
 from hotzone.server.engine.request import EngineError, Output, Request, Sampling
 from hotzone.server.engine.settings import EngineSettings
+from hotzone.server.engine.store import Occupancy
+
+_WARM_UP = "warm-up"
+_CLOSED = "the engine was closed"
 
 
 @dataclass(frozen=True)
 class Stats:
-    total_blocks: int
-    used_blocks: int
-    cached_blocks: int
-    """Written and reusable, but in no request's use."""
-    evictions: int
+    tiers: dict[str, Occupancy]
     running: int
     waiting: int
     preemptions: int
@@ -38,6 +39,8 @@ class Engine:
     """Safe to call from any thread or event loop. Leaving a stream of outputs early cancels its request."""
 
     def __init__(self, settings: EngineSettings, loader: Callable[[EngineSettings], Core] = load) -> None:
+        self.settings = settings
+        self.before_close = ExitStack()
         self._wake = threading.Event()
         self._stopped: str | None = None
         # Loading happens on the engine's thread too: OpenMP keeps a team for each thread that uses it,
@@ -66,7 +69,9 @@ class Engine:
         self.close()
 
     def close(self) -> None:
-        self._stopped = self._stopped or "the engine was closed"
+        """Requests still running fail, and what belongs on disk is written."""
+        self.before_close.close()
+        self._stopped = self._stopped or _CLOSED
         self._wake.set()
         self._thread.join()
 
@@ -113,7 +118,7 @@ class Engine:
         """How many of the leading tokens are in the cache now. Asking refreshes nothing."""
         chain = self.core.cache.chain(tokens, scope)
         with self.core.lock:
-            return self.core.cache.resumable(chain, len(chain))
+            return self.core.store.cached_tokens(chain)
 
     def costs(self) -> Costs | None:
         """None until enough steps have been timed."""
@@ -121,19 +126,15 @@ class Engine:
 
     def clear_cache(self, api_key: str | None = None) -> None:
         self.core.clear(api_key)
+        self.core.store.settle()
 
-    def stats(self) -> Stats:
-        core, pool, scheduler = self.core, self.core.keeper.pool, self.core.scheduler
+    def stats(self, api_keys: Sequence[str | None] | None = None) -> Stats:
+        """With `api_keys`, the tiers show only what is theirs."""
+        core, scheduler = self.core, self.core.scheduler
         with core.lock:
+            tiers = core.store.occupancy(scheduler.running, api_keys)
             return Stats(
-                total_blocks=len(pool.blocks),
-                used_blocks=len(pool.blocks) - pool.available,
-                cached_blocks=pool.cached,
-                evictions=pool.evictions,
-                running=len(scheduler.running),
-                waiting=len(scheduler.waiting),
-                preemptions=scheduler.preemptions,
-                counters=replace(core.counters),
+                tiers, len(scheduler.running), len(scheduler.waiting), scheduler.preemptions, replace(core.counters)
             )
 
     def _submit(self, request: Request, listener: Listener) -> list[Generation]:
@@ -154,15 +155,21 @@ class Engine:
             return
         loaded.set_result(core)
         try:
-            while self._wake.wait() and not self._stopped:
+            while not self._stopped:
+                self._wake.wait(0.25 if core.store.ttl else None)
                 self._wake.clear()
-                while core.scheduler.busy and not self._stopped:
+                core.expire()
+                while core.busy and not self._stopped:
                     core.step()
         except Exception as error:
             log.exception("The engine died")
             self._stopped = f"the engine died: {error}"
         with core.lock:
             core.fail([*core.scheduler.running, *core.scheduler.waiting], self._stopped or "")
+            if self._stopped == _CLOSED:
+                core.store.save()
+        if core.disk:
+            core.disk.directory.close()
 
 
 def _unwrap(item: Output | EngineError) -> Output:
@@ -174,8 +181,8 @@ def _unwrap(item: Output | EngineError) -> Output:
 def _warm_up(core: Core) -> None:
     """Compile the kernels now, and leave no trace of it."""
     prompt = [0] * min(core.context - 1, 40)
-    core.add(Request(prompt, Sampling(max_tokens=2, top_p=0.9, ignore_eos=True)), _unwrap)
+    core.add(Request(prompt, Sampling(max_tokens=2, top_p=0.9, ignore_eos=True), Scope(_WARM_UP)), _unwrap)
     while core.scheduler.busy:
         core.step()
-    core.clear(None)
+    core.clear(_WARM_UP)
     core.counters, core.meter = Counters(), CostMeter()

@@ -29,6 +29,7 @@ class Generation(Job):
         token_bytes: TokenBytes,
     ) -> None:
         super().__init__(chain)
+        chain.lifetimes = request.lifetimes
         self.request = request
         self.sampling = sampling = request.sampling
         self.listener = listener
@@ -103,7 +104,7 @@ class Generation(Job):
                 reason,
                 self._text.stopped_by,
                 prompt_tokens=len(self.request.prompt),
-                reused_tokens=self.reused or 0,
+                reused_tokens=self.reused,
                 generated_tokens=self.generated,
                 prefill_seconds=self.prefill_seconds,
                 first_token_seconds=self._first_token_seconds,

@@ -1,5 +1,7 @@
 """From settings to a core that is ready to step."""
 
+import errno
+import hashlib
 import math
 from pathlib import Path
 
@@ -14,12 +16,17 @@ from hotzone.models.decoder import Decoder
 from hotzone.models.hub import locate
 from hotzone.models.tokenizer import load_tokenizer
 from hotzone.models.weights import Checkpoint, RandomWeights
-from hotzone.server.engine.core import Core
+from hotzone.server.cache.files import CacheDirectory
+from hotzone.server.cache.tiers import Tier
+from hotzone.server.engine.core import Core, log
+from hotzone.server.engine.disk_tier import Disk, DiskTier
 from hotzone.server.engine.graphs import Recorder, cuda_recorder
-from hotzone.server.engine.memory import default_pool_bytes, free_bytes
+from hotzone.server.engine.host_tier import HostTier
+from hotzone.server.engine.memory import GIB, default_pool_bytes, free_bytes
 from hotzone.server.engine.request import Sampling
 from hotzone.server.engine.runner import Runner
 from hotzone.server.engine.settings import EngineSettings
+from hotzone.server.engine.store import Store
 
 
 def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: Recorder | None = None) -> Core:
@@ -50,9 +57,12 @@ def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: Rec
     generation = _generation_config(folder, config)
     declared = generation.eos_token_id
     end_tokens = {*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id} - {None}
+    disk = _claim_directory(settings, model)
     return Core(
         runner,
         tokenizer,
+        Store(runner, _lower_tiers(settings, runner, disk), settings.cache_ttl),
+        disk,
         defaults=_sampling_defaults(generation),
         end_tokens=frozenset(end_tokens),
         context=settings.max_model_len or min(config.context, blocks * BLOCK_SIZE),
@@ -62,6 +72,33 @@ def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: Rec
         speculation=settings.speculation,
         overlap=on_gpu if settings.overlap is None else settings.overlap,
     )
+
+
+def _claim_directory(settings: EngineSettings, model: Decoder) -> Disk | None:
+    if settings.cache_dir is None:
+        return None
+    try:
+        directory = CacheDirectory(settings.cache_dir.expanduser())
+    except BlockingIOError:
+        log.warning("Another server is using %s, so this one keeps no cache on disk", settings.cache_dir)
+        return None
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise ModelError(f"cannot use --cache-dir {settings.cache_dir}: {error.strerror}") from error
+        log.warning("The disk of %s is full, so no cache is kept there", settings.cache_dir)
+        return None
+    return Disk(directory, settings.disk_cache_size, hashlib.sha256(model.identity.encode()).hexdigest())
+
+
+def _lower_tiers(settings: EngineSettings, runner: Runner, disk: Disk | None) -> list[Tier]:
+    free = free_bytes(torch.device("cpu"))
+    host = settings.host_cache_memory
+    if host is None:
+        host = min(32 * GIB, free // 4) if runner.pool.is_cuda else 0
+    elif host > free:
+        raise ModelError(f"--host-cache-memory asks for {host:,} bytes, but {free:,} are free")
+    tiers: list[Tier] = [HostTier(runner.pool, host)] if host else []
+    return tiers + ([DiskTier(runner.pool, runner.model.kernels, disk)] if disk else [])
 
 
 def _pool_blocks(settings: EngineSettings, model: Decoder, token_budget: int, max_running: int) -> int:

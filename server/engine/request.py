@@ -17,9 +17,12 @@ class RequestError(ValueError):
 
 
 class ContextOverflowError(RequestError):
-    def __init__(self, tokens: int, maximum: int) -> None:
+    def __init__(self, tokens: int, maximum: int, *, exact: bool = True) -> None:
         # Agents look for these words before they compact their history.
-        super().__init__(f"prompt is too long: {tokens} tokens > {maximum} maximum")
+        super().__init__(
+            f"prompt is too long: {tokens} tokens > {maximum} maximum" + ("" if exact else " (counting stopped there)")
+        )
+        self.tokens = tokens
 
 
 class EngineError(RuntimeError):
@@ -97,6 +100,8 @@ class Request:
     grammar: Grammar | None = None
     spellings: Mapping[int, bytes] = field(default_factory=dict)
     """What to write in the text for these tokens. Other special tokens are left out of it."""
+    lifetimes: Mapping[int, int] = field(default_factory=dict)
+    """By seconds: how many of the leading tokens are last in line for eviction for that long."""
 
 
 class Logprob(NamedTuple):

@@ -1,6 +1,7 @@
 """Which tokens each step computes: continuous batching under one token budget."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -14,8 +15,11 @@ class Job:
 
     chain: Chain
     computed: int = 0
-    reused: int | None = None
+    reused: int = 0
     """Tokens found in the cache when it was first admitted."""
+    stalled: bool = False
+    """While states are on their way to it from a lower tier."""
+    preempted: bool = False
 
     @property
     def pending(self) -> int:
@@ -47,6 +51,7 @@ class Scheduler(Generic[J]):
         self.waiting: deque[J] = deque()
         self.running: list[J] = []  # oldest first
         self.preemptions = 0
+        self.on_admit: Callable[[J], object] = id
 
     @property
     def busy(self) -> bool:
@@ -71,14 +76,16 @@ class Scheduler(Generic[J]):
         if decoding := sum(job.pending == 1 for job in self.running):
             budget = min(budget, decoding + self._streaming_budget)
         for job in sorted(self.running, key=lambda job: min(job.pending, self.token_budget)):
-            if tokens := min(job.pending, budget):
+            if not job.stalled and (tokens := min(job.pending, budget)):
                 chunks.append(Chunk(job, tokens))
                 budget -= tokens
         return chunks
 
-    def advance(self, job: J, tokens: int) -> None:
+    def advance(self, job: J, tokens: int, *, restored: bool = False) -> None:
         """The states of the job's next `tokens` tokens have been written."""
         job.computed += tokens
+        if restored and not job.preempted:
+            job.reused = job.computed
         self._cache.publish(job.chain, job.computed)
 
     def _make_room(self) -> bool:
@@ -89,6 +96,7 @@ class Scheduler(Generic[J]):
                 youngest = self.running[-1]
                 self.remove(youngest)
                 self.waiting.appendleft(youngest)
+                youngest.stalled, youngest.preempted = False, True
                 self.preemptions += 1
                 if youngest is job:
                     break
@@ -105,9 +113,10 @@ class Scheduler(Generic[J]):
             if start is None:
                 break  # nothing overtakes it, or a long prompt could wait for ever
             job.computed = start
-            if job.reused is None:
+            if not job.preempted:
                 job.reused = start
             self.running.append(self.waiting.popleft())
+            self.on_admit(job)
         self.waiting.extendleft(reversed(following))
 
     def _prefix_is_on_its_way(self, job: J) -> bool:

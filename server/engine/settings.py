@@ -1,6 +1,7 @@
 """What an engine is started with."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -16,6 +17,12 @@ class EngineSettings:
     max_model_len: int | None = None
     kv_cache_memory: int | None = None
     """Bytes."""
+    host_cache_memory: int | None = None
+    """Bytes. By default none on a CPU."""
+    cache_dir: Path | None = None
+    disk_cache_size: int = 16 * 2**30
+    cache_ttl: float | None = None
+    """Seconds."""
     token_budget: int | None = None
     """Tokens in one step. By default, what suits the device."""
     max_running: int | None = None

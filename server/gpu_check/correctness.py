@@ -93,16 +93,37 @@ def bytes_against_allocator(rig: Rig, scratch: Path) -> Iterator[Check]:
         with torch.inference_mode():
             pool.zero_()
         _replies(engine, _prompts(rig)[:1], 1)
-        stats = engine.stats()
+        stats = engine.stats().tiers["device"]
         written = pool.transpose(0, 1).flatten(1).any(dim=1).sum().item() * pool[:, 0].nbytes
-        yield Check("cached bytes against blocks written", abs(stats.cached_blocks * engine.block_bytes - written), 0)
+        yield Check("cached bytes against blocks written", abs(stats.cached * engine.block_bytes - written), 0)
 
         allocated = pool.untyped_storage().nbytes()
         if not rig.toy:
             before = torch.cuda.memory_stats()["requested_bytes.all.current"]
             pool.untyped_storage().resize_(0)
             allocated = before - torch.cuda.memory_stats()["requested_bytes.all.current"]
-        yield Check("pool bytes against the allocator", abs(stats.total_blocks * engine.block_bytes - allocated), 0)
+        yield Check("pool bytes against the allocator", abs(stats.total * engine.block_bytes - allocated), 0)
+
+
+def lower_tiers(rig: Rig, scratch: Path) -> Iterator[Check]:
+    """A prompt is pushed out of a pool of a few blocks, and comes back."""
+    folder, (prompt, *_) = scratch / "qwen3", _prompts(rig)
+    settings = EngineSettings(str(folder), kv_cache_memory=2**16 * (len(prompt) // 64 + 1), graphs=False)
+    tiers = {
+        "host": replace(settings, host_cache_memory=2**24),
+        "disk": replace(settings, host_cache_memory=0, cache_dir=scratch / "cache"),
+    }
+    for name, chosen in tiers.items():
+        with rig.engine(chosen, torch.float32) as engine:
+            _replies(engine, [prompt], 1)
+            _replies(engine, [prompt[::-1]], 1)
+            (reply,) = _replies(engine, [prompt], 1)
+            restored = engine.stats().tiers[name].hits
+        yield Check(
+            f"restored from {name}, against transformers",
+            Oracle(folder).errors(prompt, reply).max().item() if restored else 1,
+            1e-3,
+        )
 
 
 def forward_never_waits(rig: Rig, scratch: Path) -> Iterator[Check]:
@@ -124,4 +145,10 @@ def forward_never_waits(rig: Rig, scratch: Path) -> Iterator[Check]:
         yield Check("waits for the device in a forward pass", waits, 0)
 
 
-STEPS = (kernels_against_reference, engine_against_transformers, bytes_against_allocator, forward_never_waits)
+STEPS = (
+    kernels_against_reference,
+    engine_against_transformers,
+    bytes_against_allocator,
+    lower_tiers,
+    forward_never_waits,
+)

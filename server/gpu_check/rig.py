@@ -47,6 +47,8 @@ class Rig:
     def engine(self, settings: EngineSettings, dtype: torch.dtype) -> Engine:
         if self.toy:
             settings = replace(settings, max_running=4, kv_cache_memory=settings.kv_cache_memory or 2**22)
+        if settings.host_cache_memory is None:
+            settings = replace(settings, host_cache_memory=0)
         recorder = rerun_in_place if self.toy else None
         return Engine(settings, partial(load, kernels=self.kernels(dtype), recorder=recorder))
 

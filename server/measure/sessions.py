@@ -38,7 +38,7 @@ def read_sessions(file: Path) -> list[Session]:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{file}, line {line}: not UTF-8 text; save it as UTF-8") from error
-    except RecursionError as error:
+    except (RecursionError, ConversationError) as error:
         raise ValueError(f"{file}: the JSON is nested too deeply") from error
     if not values:
         raise ValueError(f"{file}, line 1: the file is empty")

@@ -1,0 +1,76 @@
+"""Generated input finds no crash: against the API's own description, and in the compressors."""
+
+import schemathesis
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hotzone.compression.folds.references import Earlier
+from hotzone.compression.library import rough_count
+from hotzone.compression.pipeline import Level, compress_result
+from hotzone.compression.router import Kind
+
+PIECES = [
+    *(
+        "\n",
+        "\n",
+        "\n",
+        "\r\n",
+        "\r",
+        " ",
+        "\t",
+        "    ",
+        "{",
+        "}",
+        "[",
+        "]",
+        ",",
+        ":",
+        '"',
+        "\\",
+        "/",
+        "|",
+        "(",
+        ")",
+        "<>",
+    ),
+    *('{"a": 1, "b": [1, 2]}', '"key": ', "null", "1e999", "-", "+", "12", "13\t", "     14\t", "\x1b[1m", "²", "٣"),
+    *(
+        "src/a.py",
+        "src/b.py:3:",
+        "def f():",
+        "error",
+        "@@ -1 +1 @@",
+        "<html>",
+        "<script>",
+        "=" * 20,
+        "a longer line of words",
+    ),
+]
+TEXTS = st.lists(
+    st.tuples(st.lists(st.sampled_from(PIECES), max_size=8).map("".join), st.sampled_from([1, 1, 5, 70])), max_size=12
+)
+
+
+@settings(max_examples=400)
+@given(TEXTS, st.sampled_from(Kind), st.sampled_from(Level))
+def test_no_compressor_fails(parts, kind, level):
+    text, earlier = "".join(part * times for part, times in parts), Earlier()
+    earlier.add("a.py", text[len(text) // 3 :])
+    form = compress_result(text, kind, level, 1, lambda: earlier, rough_count)
+    assert not form.failed and rough_count(form.text) <= rough_count(text)
+
+
+def test_no_request_gets_a_server_error(steered):
+    @settings(max_examples=25)
+    @given(data=st.data())
+    def check(operation, mode, data):
+        case = data.draw(operation.as_strategy(generation_mode=mode))
+        if isinstance(case.body, dict):  # a random model would write until its context is full
+            case.body |= dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), 2)
+        case.call_and_validate(checks=[schemathesis.checks.not_a_server_error])
+
+    for found in schemathesis.openapi.from_url(f"{steered.url}/openapi.json").get_all_operations():
+        for mode in (
+            schemathesis.GenerationMode if found.ok().method == "post" else [schemathesis.GenerationMode.POSITIVE]
+        ):
+            check(found.ok(), mode)
