@@ -15,12 +15,19 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
+from timeit import repeat
 
 import httpx
 import psutil
 import servers
 
+from hotzone.compression.folds.references import Earlier
+from hotzone.compression.pipeline import Level, compress_result
+from hotzone.compression.router import Kind
+from hotzone.server.chat.formats import format_of
+from hotzone.server.chat.parsing import ReplyParser, Syntax
 from hotzone.models.hub import locate
 from hotzone.server.gpu_check.oracle import Oracle, save_random_model
 from hotzone.server.measure.targets import Remote
@@ -169,8 +176,35 @@ async def router(scratch: Path) -> bool:
     return min(worked) > 0 and kept == 1
 
 
+async def growth(scratch: Path) -> bool:
+    """Random patterns, repeated, through every compressor and reply parser. Time must grow with the text."""
+    pieces = ["\n", "\n", " ", "\t", "\r", *'{}[]",:\\/|(', '{"a": 1}', "12\t", "src/a.py", "a.py:3:", "a long line", "def f():"]
+    pieces += ["<tool_call>", "<function=f>", "<parameter=a>", '{"name": "f", "arguments": ', "[TOOL_CALLS]", "<|tool_call>call:f"]
+
+    def compressing(kind: Kind, level: Level, text: str) -> None:
+        (earlier := Earlier()).add("a.py", text)
+        assert not compress_result(text, kind, level, 1, lambda: earlier, len).failed
+
+    def parsing(sign: str, text: str) -> None:
+        parser = ReplyParser(Syntax((), None, False, format_of(sign), {}))
+        for start in range(0, len(text), 5):
+            parser.feed(text[start : start + 5])
+
+    works = [partial(compressing, kind, level) for kind in Kind for level in (Level.FOLDED, Level.STALE)]
+    signs = ["<function=", "<|tool_call>call:", "[ARGS]", "[TOOL_CALLS]", '<tool_call>\n{"', '"parameters": {']
+    works += [partial(parsing, sign) for sign in signs]
+    rng, worst = random.Random(0), (0.0, "")
+    for _ in range(60):
+        head, unit = ("".join(rng.choices(pieces, k=rng.randrange(1, 6))) for _ in range(2))
+        for work in works:
+            small, large = (min(repeat(partial(work, head + unit * (size // len(unit))), number=1, repeat=2)) for size in (4000, 32000))
+            worst = max(worst, (large / max(small, 0.001), f"{work.args} on {head!r} + {unit!r}"))
+    print(f"growth: 8 times the text took at most {worst[0]:.1f} times as long, for {worst[1]}")
+    return worst[0] < 24
+
+
 failures = 0
-for trial in (restore, kills, soak, router):
+for trial in (restore, kills, soak, router, growth):
     if trial.__name__ in (sys.argv[1:] or [trial.__name__]):
         with tempfile.TemporaryDirectory() as folder:
             failures += not asyncio.run(trial(Path(folder)))

@@ -1,0 +1,34 @@
+"""A cache directory written by an earlier release still opens, whole."""
+
+import shutil
+from pathlib import Path
+
+from steering import Steering
+
+from hotzone.server.chat.service import Chat
+from hotzone.server.engine.engine import Engine
+from hotzone.server.engine.request import Sampling
+from hotzone.server.engine.settings import EngineSettings
+from support import take_turn, tool
+
+STORED = Path(__file__).parent / "data" / "cache_v1"
+TOOLS = [tool("a"), tool("b")]
+ASK = [{"role": "user", "content": "Hello."}]
+
+
+def start(cache):
+    return Engine(EngineSettings(str(STORED), "cpu", "float32", "dummy", kv_cache_memory=2**20, cache_dir=cache))
+
+
+def test_version_1(tmp_path):
+    with start(shutil.copytree(STORED / "cache", tmp_path / "cache")) as engine:
+        messages = [*ASK, {"role": "assistant", "content": "Hi."}, *ASK]
+        turn, events = take_turn(Chat(engine), messages, TOOLS[::-1])
+    report = events[-1].report
+    assert report.turn == "warm" and report.reused_tokens == report.hot_tokens > 400
+    assert turn.prompter.ours
+
+
+if __name__ == "__main__":  # how the files were made
+    with start(STORED / "cache") as first, Steering(first, lambda prompt: list(b" Hi.")):
+        take_turn(Chat(first), ASK, TOOLS, sampling=Sampling(max_tokens=4))
