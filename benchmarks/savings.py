@@ -90,5 +90,6 @@ with tempfile.TemporaryDirectory() as folder:
         recordings = [session for file in sys.argv[2:] for session in read_sessions(Path(file))]
         for run in ((Mode.CACHE, None), (Mode.AUTO, 10), (Mode.TOKEN, None)):
             asyncio.run(savings(shared, recordings, *run))
+        engine.context = 10**8  # from here on, prompts are only prepared
         long_history(shared, recordings)
         large_results(shared)

@@ -26,9 +26,9 @@ import servers
 from hotzone.compression.folds.references import Earlier
 from hotzone.compression.pipeline import Level, compress_result
 from hotzone.compression.router import Kind
+from hotzone.models.hub import locate
 from hotzone.server.chat.formats import format_of
 from hotzone.server.chat.parsing import ReplyParser, Syntax
-from hotzone.models.hub import locate
 from hotzone.server.gpu_check.oracle import Oracle, save_random_model
 from hotzone.server.measure.targets import Remote
 
@@ -62,6 +62,7 @@ async def restore(scratch: Path) -> bool:
         await turn(server, first, "a")
         await turn(server, first, "b")
         cold, _, expected = await turn(server, second, "c")
+        await asyncio.sleep(2)  # an agent runs a tool between turns, and meanwhile the disk catches up
         results = {"eviction": await turn(server, second, "a")}
         server.process.terminate()
         server.process.wait()
@@ -178,8 +179,28 @@ async def router(scratch: Path) -> bool:
 
 async def growth(scratch: Path) -> bool:
     """Random patterns, repeated, through every compressor and reply parser. Time must grow with the text."""
-    pieces = ["\n", "\n", " ", "\t", "\r", *'{}[]",:\\/|(', '{"a": 1}', "12\t", "src/a.py", "a.py:3:", "a long line", "def f():"]
-    pieces += ["<tool_call>", "<function=f>", "<parameter=a>", '{"name": "f", "arguments": ', "[TOOL_CALLS]", "<|tool_call>call:f"]
+    pieces = [
+        "\n",
+        "\n",
+        " ",
+        "\t",
+        "\r",
+        *'{}[]",:\\/|(',
+        '{"a": 1}',
+        "12\t",
+        "src/a.py",
+        "a.py:3:",
+        "a long line",
+        "def f():",
+    ]
+    pieces += [
+        "<tool_call>",
+        "<function=f>",
+        "<parameter=a>",
+        '{"name": "f", "arguments": ',
+        "[TOOL_CALLS]",
+        "<|tool_call>call:f",
+    ]
 
     def compressing(kind: Kind, level: Level, text: str) -> None:
         (earlier := Earlier()).add("a.py", text)
@@ -197,7 +218,10 @@ async def growth(scratch: Path) -> bool:
     for _ in range(60):
         head, unit = ("".join(rng.choices(pieces, k=rng.randrange(1, 6))) for _ in range(2))
         for work in works:
-            small, large = (min(repeat(partial(work, head + unit * (size // len(unit))), number=1, repeat=2)) for size in (4000, 32000))
+            small, large = (
+                min(repeat(partial(work, head + unit * (size // len(unit))), number=1, repeat=2))
+                for size in (4000, 32000)
+            )
             worst = max(worst, (large / max(small, 0.001), f"{work.args} on {head!r} + {unit!r}"))
     print(f"growth: 8 times the text took at most {worst[0]:.1f} times as long, for {worst[1]}")
     return worst[0] < 24

@@ -1,10 +1,20 @@
-"""Copies between the host and a device that make neither wait for the other."""
+"""Host memory, and copies between it and a device that make neither wait for the other."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+
+def on_huge_pages(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Host memory, not yet written. numpy asks the system for huge pages, and torch does not."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = torch.from_numpy(np.empty(size + 64, np.uint8))
+    start = -memory.data_ptr() % 64
+    return memory[start : start + size].view(dtype).view(shape)
 
 
 def upload(data: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

@@ -5,7 +5,6 @@ does. So every tensor given to these methods must be contiguous in its last axes
 """
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -16,18 +15,11 @@ from hotzone.kernels.cpu import attention, linear, pointwise, quantized
 from hotzone.kernels.cpu.intrinsics import FEATURES
 from hotzone.kernels.quantized import Quantized
 from hotzone.kernels.reference import Kernels, Linear, Norm
-
-
-def _on_huge_pages(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """numpy asks the system for them, and torch does not."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = torch.from_numpy(np.empty(size + 64, np.uint8))
-    start = -memory.data_ptr() % 64
-    return memory[start : start + size].view(dtype).view(shape)
+from hotzone.kernels.transfer import on_huge_pages
 
 
 def _laid_out(view: Tensor) -> Tensor:
-    return _on_huge_pages(view.shape, view.dtype).copy_(view)
+    return on_huge_pages(view.shape, view.dtype).copy_(view)
 
 
 class CpuKernels(Kernels):
@@ -42,7 +34,7 @@ class CpuKernels(Kernels):
         return Tiling(short=SHORT_SPAN, long=max(1, attention.TILE_ROWS // group))
 
     def zeros(self, *shape: int) -> Tensor:
-        return _on_huge_pages(shape, self.dtype).zero_()
+        return on_huge_pages(shape, self.dtype).zero_()
 
     def erase_after(self, blocks: Tensor, tokens: int) -> None:
         paired, size = 4 // self.dtype.itemsize, blocks.shape[-1]

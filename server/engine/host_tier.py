@@ -6,6 +6,7 @@ from concurrent.futures import Future
 import torch
 from torch import Tensor
 
+from hotzone.kernels.transfer import on_huge_pages
 from hotzone.server.cache.pool import Block
 from hotzone.server.cache.tiers import Arrival, Tier
 
@@ -25,7 +26,11 @@ class HostTier(Tier):
         slab, place = divmod(block.number, self._per_slab)
         if slab not in self._slabs:
             shape = min(self._per_slab, len(self.pool.blocks) - slab * self._per_slab), *self._pool[:, 0].shape
-            self._slabs[slab] = torch.empty(shape, dtype=self._pool.dtype, pin_memory=self._pool.is_cuda)
+            pinned = self._pool.is_cuda
+            dtype = self._pool.dtype
+            self._slabs[slab] = (
+                torch.empty(shape, dtype=dtype, pin_memory=True) if pinned else on_huge_pages(shape, dtype)
+            )
         return self._slabs[slab][place]
 
     def store(self, source: int, block: Block) -> None:
