@@ -143,14 +143,15 @@ async def soak(scratch: Path) -> bool:
 
 async def router(scratch: Path) -> bool:
     """Eight conversations through two replicas, one of which is then killed."""
-    model, reports = save_random_model(scratch / "model", "qwen3"), []
+    model, reports = locate("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True), []
     with ExitStack() as stack:
-        replicas = [started(stack, model, "--kv-cache-memory", "20MB") for _ in range(2)]
+        replicas = [started(stack, model, "--kv-cache-memory", "200MB") for _ in range(2)]
         ports = []
         for _ in range(2):
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 ports.append(str(probe.getsockname()[1]))
         command = ["vllm-router", "--policy", "consistent_hash", "--host", "127.0.0.1", "--port", ports[0]]
+        command += ["--cb-failure-threshold", "2"]
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", ports[1], "--worker-urls"]
         process = subprocess.Popen(command + [replica.url for replica in replicas], stdout=subprocess.DEVNULL)
         stack.callback(process.kill)
