@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from hotzone.models.config import ModelError
 
-_PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+_PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 # A byte-level vocabulary spells printable bytes as themselves, and the others as U+0100 and up.

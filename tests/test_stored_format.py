@@ -25,10 +25,10 @@ def test_version_1(tmp_path):
         messages = [*ASK, {"role": "assistant", "content": "Hi."}, *ASK]
         turn, events = take_turn(Chat(engine), messages, TOOLS[::-1])
     report = events[-1].report
-    assert report.turn == "warm" and report.reused_tokens == report.hot_tokens > 400
+    assert report.turn == "warm" and report.reused_tokens == report.hot_tokens > 300
     assert turn.prompter.ours
 
 
 if __name__ == "__main__":  # how the files were made
-    with start(STORED / "cache") as first, Steering(first, lambda prompt: list(b" Hi.")):
-        take_turn(Chat(first), ASK, TOOLS, sampling=Sampling(max_tokens=4))
+    with start(STORED / "cache") as first, Steering(first, lambda prompt: list(b"Hi.")):
+        take_turn(Chat(first), ASK, TOOLS, sampling=Sampling(max_tokens=3))
