@@ -81,7 +81,7 @@ def run(name: str, engine: Engine, scratch: Path, *, overflow: bool) -> bool:
         return made
 
     report, service.report = service.report, noted
-    with Steering(engine, puppet.script), in_thread(service.Chat(engine)) as url:
+    with Steering(engine.core, puppet.script), in_thread(service.Chat(engine)) as url:
         home.mkdir()
         exports = ""
         # Codex ends a turn that gets the overflow error. It compacts by the usage and the window that it is told.

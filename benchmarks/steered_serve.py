@@ -15,7 +15,7 @@ scripts = json.loads(Path(sys.argv.pop(1)).read_bytes())
 class SteeredEngine(engine.Engine):
     def __enter__(self) -> "SteeredEngine":
         Steering(
-            self, lambda prompt: scripts.pop(0) if len(prompt) > 8 else None
+            self.core, lambda prompt: scripts.pop(0) if len(prompt) > 8 else None
         ).__enter__()  # not the readiness probe
         return self
 

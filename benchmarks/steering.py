@@ -14,7 +14,7 @@ from torch import Tensor
 from hotzone.server.api.app import create_app
 from hotzone.server.api.guard import Access
 from hotzone.server.chat.service import Chat
-from hotzone.server.engine.engine import Engine
+from hotzone.server.engine.core import Core
 from hotzone.server.engine.generation import Generation
 from hotzone.server.engine.sampler import Draw
 
@@ -22,8 +22,8 @@ from hotzone.server.engine.sampler import Draw
 class Steering:
     """The real sampler still runs, and then its choice is overruled. Nothing else in the engine sees the script."""
 
-    def __init__(self, engine: Engine, script_for: Callable[[Sequence[int]], list[int] | None]) -> None:
-        self._core, self._script_for, self._sample = engine.core, script_for, engine.core.sample
+    def __init__(self, core: Core, script_for: Callable[[Sequence[int]], list[int] | None]) -> None:
+        self._core, self._script_for, self._sample = core, script_for, core.sample
         self._scripts: WeakKeyDictionary[Generation, list[int]] = WeakKeyDictionary()
 
     def __enter__(self) -> None:

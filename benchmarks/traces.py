@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
+from hotzone.server.cache.attention import AttentionKeeper
 from hotzone.server.cache.chain import Scope
 from hotzone.server.cache.coordinator import KVCache
-from hotzone.server.cache.full_attention import FullAttentionKeeper
 from hotzone.server.cache.pool import BlockPool
 from hotzone.server.engine.scheduler import Job, Scheduler
 
@@ -33,7 +33,7 @@ def read_prompts(folder: Path) -> list[list[int]]:
 
 def computed_tokens(prompts: list[list[int]], pool_blocks: int) -> tuple[int, int]:
     """Tokens that were not cached, and last tokens of wholly cached prompts, which are computed for their logits."""
-    cache = KVCache([FullAttentionKeeper(BlockPool(pool_blocks), BLOCK)], BLOCK)
+    cache = KVCache([AttentionKeeper(BlockPool(pool_blocks), BLOCK)], BLOCK)
     scheduler: Scheduler[Job] = Scheduler(cache, token_budget=8192, max_running=1)
     computed = repeated = 0
     for blocks in prompts:

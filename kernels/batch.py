@@ -1,31 +1,43 @@
-"""Where the tokens of one step are, in their sequences and in the KV pool."""
+"""Where the tokens of one step are: in their sequences, and in the memory that each kind of layer keeps."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from os.path import commonprefix
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from itertools import accumulate
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 BLOCK_SIZE = 64
 SHORT_SPAN = 16
 """The most tokens that count as decoding: one, and a draft."""
 NO_SLOT = -1
-"""The slot of a padding token, whose keys and values are not stored."""
-_FEWEST_SHARED_BLOCKS = 4
+"""Where a padding token is stored, where a first token's state comes from, and where an unwanted state goes."""
+
+
+class Kind(StrEnum):
+    """What a layer remembers of earlier tokens. Each kind has a pool of its own."""
+
+    FULL = "attention"
+    WINDOW = "window"
+    RECURRENT = "recurrent"
 
 
 class Span(NamedTuple):
-    """Consecutive tokens of one sequence, from position `start`, and all the blocks of that sequence."""
+    """Consecutive tokens of one sequence, from position `start`, and where that sequence's states are."""
 
     tokens: Sequence[int]
     start: int
-    blocks: Sequence[int]
+    blocks: Sequence[int] = ()
     outputs: int = 1
     """How many of the last tokens the caller wants hidden states for."""
+    window_blocks: Sequence[int] = ()
+    """As `blocks`, for windowed layers. Those before the window are not looked at."""
+    snapshots: Mapping[int, int] = {}
+    """By position, the slot of a recurrent state: the one at `start` is read, and later ones are written."""
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
 
     @property
     def short(self) -> bool:
@@ -39,21 +51,68 @@ class Tile(NamedTuple):
     tokens: int
     """0 in a padding tile."""
     table: int
-    """Where their blocks start in the batch's list of blocks."""
+    """Where their sequence's first block is, or would be, in the batch's list of blocks."""
     start: int = 0
     """The keys before this one are read by a shared tile."""
     stop: int = 0
     """In a shared tile, the length of the prefix that its tokens' sequences have in common. Else 0."""
 
 
-TILE_FIELDS = len(Tile._fields)
+class Chunk(NamedTuple):
+    """A recurrence's unit of work. Its state exists only between chunks, so one ends wherever that is saved."""
+
+    first: int
+    tokens: int
+    before: int
+    """The tokens of its span that precede it."""
+    source: int
+    """The slot that its span starts from."""
+    target: int
+    """The slot for the state after it."""
 
 
-class Tiling(NamedTuple):
-    """The most tokens in a tile of a short span, and in any other tile."""
+class Run(NamedTuple):
+    """The chunks of one span."""
 
-    short: int
-    long: int
+    first: int
+    chunks: int
+    """0 in a padding run."""
+
+
+TILE_FIELDS, CHUNK_FIELDS, RUN_FIELDS = len(Tile._fields), len(Chunk._fields), len(Run._fields)
+
+
+class Pages(NamedTuple):
+    """A step, as one kind of attention sees it."""
+
+    positions: Tensor
+    slots: Tensor
+    """For each token, its block's number times BLOCK_SIZE, plus its place in the block."""
+    tiles: Tensor
+    """Shared ones, then short ones, then long ones."""
+    blocks: Tensor
+    shared_tiles: int
+    short_tiles: int
+    short_tokens: int
+
+
+class Runs(NamedTuple):
+    """A step, as a recurrence sees it. Long spans come first."""
+
+    runs: Tensor
+    chunks: Tensor
+    long_runs: int
+    long_chunks: int
+
+
+class Batch(NamedTuple):
+    """One step's input. Every tensor is int32, on the model's device."""
+
+    tokens: Tensor
+    output_rows: Tensor
+    """In the order in which the spans were given."""
+    pages: Mapping[Kind, Pages]
+    runs: Runs
 
 
 class Layout(NamedTuple):
@@ -65,104 +124,34 @@ class Layout(NamedTuple):
     outputs: int
     shared_tiles: int
     short_tiles: int
-    long_tiles: int
+    short_runs: int
+    short_chunks: int
+    long_tiles: int = 0
+    long_window_tiles: int = 0
+    long_runs: int = 0
+    long_chunks: int = 0
 
     def sections(self) -> list[slice]:
-        tiles = self.shared_tiles + self.short_tiles + self.long_tiles
-        sizes = [self.tokens] * 3 + [self.outputs, TILE_FIELDS * tiles]
+        sizes = [
+            *[self.tokens] * 4,
+            self.outputs,
+            TILE_FIELDS * (self.shared_tiles + self.short_tiles + self.long_tiles),
+            TILE_FIELDS * (self.short_tiles + self.long_window_tiles),
+            RUN_FIELDS * (self.long_runs + self.short_runs),
+            CHUNK_FIELDS * (self.long_chunks + self.short_chunks),
+        ]
         # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
         starts = [0, *accumulate(size + -size % 4 for size in sizes)]
-        return [
-            *(slice(start, start + size) for start, size in zip(starts, sizes, strict=False)),
-            slice(starts[-1], None),
-        ]
+        fixed = (slice(start, start + size) for start, size in zip(starts, sizes, strict=False))
+        return [*fixed, slice(starts[-1], None)]
 
-    def view(self, buffer: Tensor) -> "PagedBatch":
-        tokens, positions, slots, output_rows, tiles, blocks = (buffer[section] for section in self.sections())
-        return PagedBatch(self, tokens, positions, slots, output_rows, tiles.view(-1, TILE_FIELDS), blocks)
-
-
-@dataclass(frozen=True, slots=True)
-class PagedBatch:
-    """One step's input. Every tensor is int32, on the model's device."""
-
-    layout: Layout
-    tokens: Tensor
-    positions: Tensor
-    slots: Tensor
-    """For each token, its block's number times BLOCK_SIZE, plus its place in the block."""
-    output_rows: Tensor
-    """In the order in which the spans were given."""
-    tiles: Tensor
-    """Shared ones, then short ones, then long ones."""
-    blocks: Tensor
-
-
-class Arrangement:
-    """A step on the host, before it is padded and made flat."""
-
-    def __init__(self, spans: Sequence[Span], tiling: Tiling, max_shared_tiles: int | None = None) -> None:
-        self._tokens: list[int] = []
-        self._positions: list[int] = []
-        self._slots: list[int] = []
-        self._blocks: list[int] = []
-        shared: list[Tile] = []
-        short: list[Tile] = []
-        long: list[Tile] = []
-        ends = [0] * len(spans)
-        for members, prefix in _groups(spans):
-            first, table, count = len(self._tokens), len(self._blocks), sum(len(spans[n].tokens) for n in members)
-            together = _tiles(first, count, tiling.long, table, 0, prefix) if prefix else []
-            if max_shared_tiles is not None and len(shared) + len(together) > max_shared_tiles:
-                together, prefix = [], 0
-            shared += together
-            for number in members:
-                span = spans[number]
-                tiles, size = (short, tiling.short) if span.short else (long, tiling.long)
-                tiles += _tiles(len(self._tokens), len(span.tokens), size, len(self._blocks), prefix, 0)
-                self._add(span)
-                ends[number] = len(self._tokens)
-        self._tiles = shared, short, long
-        self._outputs = [row for span, end in zip(spans, ends, strict=True) for row in range(end - span.outputs, end)]
-        short_tokens = sum(tile.tokens for tile in short)
-        self.layout = Layout(len(self._tokens), short_tokens, len(self._outputs), len(shared), len(short), len(long))
-
-    def _add(self, span: Span) -> None:
-        places = range(span.start, span.start + len(span.tokens))
-        self._tokens += span.tokens
-        self._positions += places
-        self._slots += [span.blocks[place // BLOCK_SIZE] * BLOCK_SIZE + place % BLOCK_SIZE for place in places]
-        self._blocks += span.blocks[: places[-1] // BLOCK_SIZE + 1]
-
-    def flat(self, layout: Layout) -> NDArray[np.int32]:
-        """`layout` may be larger than our own. Padding tokens store nothing, and padding tiles are empty."""
-        sections = layout.sections()
-        flat = np.zeros(sections[-1].start + len(self._blocks), np.int32)
-        slots = self._slots + [NO_SLOT] * (layout.tokens - len(self._slots))
-        sizes = layout.shared_tiles, layout.short_tiles, layout.long_tiles
-        padded = ([*kind, *[Tile(0, 0, 0)] * (size - len(kind))] for kind, size in zip(self._tiles, sizes, strict=True))
-        tiles = [field for kind in padded for tile in kind for field in tile]
-        parts = self._tokens, self._positions, slots, self._outputs, tiles, self._blocks
-        for section, values in zip(sections, parts, strict=True):
-            flat[section.start : section.start + len(values)] = values
-        return flat
-
-
-def _tiles(first: int, count: int, size: int, *rest: int) -> list[Tile]:
-    """Later tiles see more keys. Starting them first evens out the end of a launch."""
-    return [Tile(first + start, stop - start, *rest) for start, stop in pairwise([*range(0, count, size), count])][::-1]
-
-
-def _groups(spans: Sequence[Span]) -> Iterator[tuple[list[int], int]]:
-    """Short spans first, those with a long prefix in common together, each group with that prefix's length."""
-    by_block: dict[int, list[int]] = {}
-    for number, span in enumerate(spans):
-        if span.short:
-            is_long_enough = span.start >= _FEWEST_SHARED_BLOCKS * BLOCK_SIZE
-            by_block.setdefault(span.blocks[_FEWEST_SHARED_BLOCKS - 1] if is_long_enough else ~number, []).append(
-                number
-            )
-    for members in by_block.values():
-        tables: Any = [spans[n].blocks[: spans[n].start // BLOCK_SIZE] for n in members if len(members) > 1]
-        yield members, len(commonprefix(tables)) * BLOCK_SIZE
-    yield [number for number, span in enumerate(spans) if not span.short], 0
+    def view(self, buffer: Tensor) -> Batch:
+        parts = (buffer[section] for section in self.sections())
+        tokens, positions, slots, window_slots, output_rows, tiles, window_tiles, runs, chunks, blocks = parts
+        short = self.short_tiles, self.short_tokens
+        pages = {
+            Kind.FULL: Pages(positions, slots, tiles.view(-1, TILE_FIELDS), blocks, self.shared_tiles, *short),
+            Kind.WINDOW: Pages(positions, window_slots, window_tiles.view(-1, TILE_FIELDS), blocks, 0, *short),
+        }
+        recurrent = Runs(runs.view(-1, RUN_FIELDS), chunks.view(-1, CHUNK_FIELDS), self.long_runs, self.long_chunks)
+        return Batch(tokens, output_rows, pages, recurrent)

@@ -1,41 +1,55 @@
 """What the decoder needs to know about a model, read from its transformers config."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-
-class ModelError(ValueError):
-    """A model cannot be found, read or run. The message says why, in one line."""
-
-
-@dataclass(frozen=True)
-class Family:
-    """How a family differs from Llama, beyond what its config says."""
-
-    name: str
-    qkv_bias: bool = False
-    qk_norm: bool = False
-
-
-FAMILIES = {
-    "llama": Family("Llama (with SmolLM2)"),
-    "qwen2": Family("Qwen2", qkv_bias=True),
-    "qwen3": Family("Qwen3", qk_norm=True),
-}
+from hotzone.kernels.batch import Kind
+from hotzone.kernels.parameters import Activation, DeltaShape
+from hotzone.models.errors import ModelError
+from hotzone.models.families import FAMILIES, Family
+from hotzone.models.quantization import Scheme
 
 # "dynamic" departs from the default only past max_position_embeddings, which is never served.
-_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "proportional")
+_ACTIVATIONS = {"silu": Activation.SILU, "swish": Activation.SILU, "gelu_pytorch_tanh": Activation.GELU}
+_KINDS = {"full_attention": Kind.FULL, "sliding_attention": Kind.WINDOW, "linear_attention": Kind.RECURRENT}
+
+
+class LayerConfig(NamedTuple):
+    source: PreTrainedConfig
+    type: str
+    """As transformers names it."""
+    kind: Kind
+    home: int
+    """Its place among the layers of its kind's pool."""
+    stores: bool
+    """False if it only reads the keys and values of the layer whose home it shares."""
+
+    @property
+    def kv_heads(self) -> int:
+        return self.source.num_key_value_heads
+
+    @property
+    def head_size(self) -> int:
+        return getattr(self.source, "head_dim", None) or self.source.hidden_size // self.source.num_attention_heads
+
+    @property
+    def rope(self) -> dict[str, Any]:
+        return self.source.rope_parameters.get(self.type, self.source.rope_parameters)
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    whole: PreTrainedConfig
+    """Of the checkpoint, which may hold a vision or audio model too."""
     source: PreTrainedConfig
+    """Of the text model."""
     family: Family
+    scheme: Scheme | None
     text: str
     """As the file has it, which does not vary with the version of transformers."""
 
@@ -45,65 +59,84 @@ class ModelConfig:
             settings, _ = PreTrainedConfig.get_config_dict(folder)
         except OSError as error:
             raise ModelError(f"cannot read {folder / 'config.json'}: {error}") from error
-        kind = settings.get("model_type")
-        if kind not in FAMILIES:
+        kind, inner = settings.get("model_type"), settings.get("text_config") or {}
+        whole = AutoConfig.from_pretrained(folder) if inner.get("model_type", kind) in FAMILIES else None
+        if whole is None:
             name = (settings.get("architectures") or [kind])[0]
-            supported = ", ".join(family.name for family in FAMILIES.values())
+            supported = ", ".join(dict.fromkeys(family.name for family in FAMILIES.values()))
             raise ModelError(f"{name} (model type {kind!r}) is not supported. Supported: {supported}")
-        config = cls(
-            AutoConfig.from_pretrained(folder), FAMILIES[kind], (folder / "config.json").read_text(encoding="utf-8")
-        )
-        config._refuse_unsupported_options()
+        source = whole.get_text_config()
+        quantization = settings.get("quantization_config") or inner.get("quantization_config")
+        scheme, text = quantization and Scheme.read(quantization), (folder / "config.json").read_text(encoding="utf-8")
+        config = cls(whole, source, FAMILIES[source.model_type], scheme or None, text)
+        if problem := config._unsupported_option():
+            raise ModelError(f"this {config.family.name} model uses {problem}, which is not supported")
         return config
 
-    def _refuse_unsupported_options(self) -> None:
-        source = self.source
-        rope_type = source.rope_parameters["rope_type"]
+    def _unsupported_option(self) -> str | None:
+        if unknown := set(self.option("layer_types") or ()) - _KINDS.keys():
+            return f"layers of the type {min(unknown)!r}"
+        if unknown := {layer.rope["rope_type"] for layer in self.layers} - set(_ROPE_TYPES):
+            return f"RoPE scaling {min(unknown)!r} (supported: {', '.join(_ROPE_TYPES)})"
+        shapes = {(layer.kind, layer.kv_heads, layer.head_size) for layer in self.layers}
         problems = {
-            f"RoPE scaling {rope_type!r} (supported: {', '.join(_ROPE_TYPES)})": rope_type not in _ROPE_TYPES,
-            f"the activation {source.hidden_act!r}": source.hidden_act not in ("silu", "swish"),
-            "sliding-window attention": "sliding_attention" in (getattr(source, "layer_types", None) or ()),
-            "quantised weights": bool(getattr(source, "quantization_config", None)),
+            f"the activation {self._activation_name!r}": self._activation_name not in _ACTIVATIONS,
+            "attention in both directions": self.option("use_bidirectional_attention") in (True, "all"),
+            "capped attention scores": self.option("attn_logit_softcapping"),
+            "heads that differ between layers of one kind": len(shapes) > len({kind for kind, *_ in shapes}),
         }
-        for problem, present in problems.items():
-            if present:
-                raise ModelError(f"this {self.family.name} model uses {problem}, which is not supported")
+        return next((problem for problem, present in problems.items() if present), None)
+
+    def option(self, name: str, default: Any = None) -> Any:
+        """A setting that only some families have."""
+        return getattr(self.source, name, default)
+
+    @cached_property
+    def layers(self) -> list[LayerConfig]:
+        count = self.source.num_hidden_layers
+        types = self.option("layer_types") or ["sliding_attention" if self.window else "full_attention"] * count
+        storing = count - self.option("num_kv_shared_layers", 0)
+        layers: list[LayerConfig] = []
+        for number, name in enumerate(types[:count]):
+            kind, stores = _KINDS[name], number < storing
+            home = sum(layer.stores and layer.kind is kind for layer in layers) - (not stores)
+            layers.append(LayerConfig(self.source.per_layer_config[number], name, kind, home, stores))
+        return layers
 
     @property
-    def layers(self) -> int:
-        return self.source.num_hidden_layers
+    def window(self) -> int:
+        return self.option("sliding_window") or 0
+
+    @property
+    def hidden(self) -> int:
+        return self.source.hidden_size
 
     @property
     def heads(self) -> int:
         return self.source.num_attention_heads
 
     @property
-    def kv_heads(self) -> int:
-        return self.source.num_key_value_heads
-
-    @property
-    def head_size(self) -> int:
-        return getattr(self.source, "head_dim", None) or self.source.hidden_size // self.heads
-
-    @property
     def vocabulary(self) -> int:
         return self.source.vocab_size
 
     @property
+    def _activation_name(self) -> str:
+        return self.option("hidden_activation") or self.source.hidden_act
+
+    @property
+    def activation(self) -> Activation:
+        return _ACTIVATIONS[self._activation_name]
+
+    @property
+    def delta_shape(self) -> DeltaShape:
+        names = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
+        return DeltaShape(*(self.option(f"linear_{name}") for name in names))
+
+    @property
     def context(self) -> int:
-        rope = self.source.rope_parameters
+        rope = self.layers[-1].rope
         # Qwen's model cards turn YaRN on without raising max_position_embeddings.
         stretched = (
             rope["original_max_position_embeddings"] * (rope["factor"] or 1) if rope["rope_type"] == "yarn" else 0
         )
         return max(self.source.max_position_embeddings, int(stretched))
-
-    def rotations(self) -> Tensor:
-        """For each position, RoPE's cosines and then its sines."""
-        rope = self.source.rope_parameters
-        if rope["rope_type"] == "default":
-            frequencies, gain = 1.0 / rope["rope_theta"] ** (torch.arange(0, self.head_size, 2) / self.head_size), 1.0
-        else:
-            frequencies, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](self.source)
-        angles = torch.outer(torch.arange(self.context).float(), frequencies)
-        return torch.cat((angles.cos(), angles.sin()), dim=1) * gain

@@ -1,52 +1,60 @@
 """One decoder for every supported family."""
 
-from collections.abc import Sequence
-
 import torch
 from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
-from hotzone.kernels.batch import BLOCK_SIZE, PagedBatch
-from hotzone.kernels.reference import Kernels
-from hotzone.models.config import ModelConfig
-from hotzone.models.layers import Builder, Layer
-from hotzone.models.weights import Weights
+from hotzone.kernels.batch import Batch
+from hotzone.models.building import Builder
+from hotzone.models.layers import Layer, Memory, OwnInputs
+from hotzone.models.states import states_of, tiling_of
 
 
 class Decoder:
-    def __init__(
-        self, config: ModelConfig, weights: Weights, kernels: Kernels, *, int8: bool = False, progress: bool = False
-    ) -> None:
-        self.config = config
-        self.kernels = kernels
-        self.identity = repr((weights.identity, str(kernels.dtype), int8, type(kernels).__name__, config.text))
-        self.tiling = kernels.tiling(config.heads // config.kv_heads, config.head_size)
-        self.block_shape = (config.kv_heads, 2, BLOCK_SIZE, config.head_size)
-        """Of the state that each layer keeps for one block of tokens."""
-
-        build = Builder(config, weights, kernels, int8, "model.")
-        hidden = config.source.hidden_size
-        rotations = config.rotations().to(kernels.device)
-        numbers = track(range(config.layers), "Loading weights", console=Console(stderr=True), disable=not progress)
-        self._layers = [Layer(build.within(f"layers.{number}"), rotations) for number in numbers]
-        self._norm = build.norm("norm", hidden)
-        self._embeddings = weights.read("model.embed_tokens.weight", config.vocabulary, hidden)
-        head = (
-            self._embeddings
-            if config.source.tie_word_embeddings
-            else weights.read("lm_head.weight", config.vocabulary, hidden)
+    def __init__(self, build: Builder, *, progress: bool = False) -> None:
+        self.config, self.kernels = config, kernels = build.config, build.kernels
+        self.identity = repr(
+            (build.weights.identity, str(kernels.dtype), build.int8, type(kernels).__name__, config.text)
         )
-        self.logits = build.product(head)
+        self.tiling = tiling_of(config, kernels)
+        self.states = states_of(config, kernels.dtype)
+        self.has_readers = not config.layers[-1].stores
+        """Whether the last layers store nothing, so that only the tokens whose output is wanted need pass them."""
 
-    def forward(self, batch: PagedBatch, pool: Sequence[Tensor]) -> Tensor:
-        """Store every token's keys and values, and return the final hidden states of `batch.output_rows`."""
-        add_rms_norm = self.kernels.add_rms_norm
-        x = self._embeddings.index_select(0, batch.tokens)
+        numbers = range(len(config.layers))
+        self._layers = [
+            Layer(build.within(f"layers.{number}"), number)
+            for number in track(numbers, "Loading weights", console=Console(stderr=True), disable=not progress)
+        ]
+        self._last_storing = self._layers[sum(layer.stores for layer in config.layers) - 1]
+        self._norm = build.norm("norm")
+        self._embed, self._head = build.vocabulary()
+        self._own_inputs = OwnInputs(build) if config.option("hidden_size_per_layer_input") else None
+        # Rounded to the dtype, as it was in training.
+        self._embedding_scale = torch.tensor(config.hidden**0.5, dtype=kernels.dtype).item()
+        self._logit_cap = config.option("final_logit_softcapping")
+
+    def forward(self, batch: Batch, memory: Memory, outputs: Batch | None = None) -> Tensor:
+        """Store every token's states, and return the final hidden states of `batch.output_rows`.
+
+        `outputs` is a batch of those rows' tokens alone. With it, the layers that store nothing skip all others.
+        """
+        x = self._embed(batch.tokens)
+        if self.config.family.scaled_embeddings:
+            x *= self._embedding_scale
+        own_inputs = self._own_inputs(batch.tokens, x) if self._own_inputs else None
         residual = torch.zeros_like(x, dtype=torch.float32)
-        for layer, kv in zip(self._layers, pool, strict=True):
-            x = layer.attention(add_rms_norm(x, residual, layer.attention_norm), kv, batch)
-            if layer is self._layers[-1]:  # from here on, nothing is stored: the other rows are done
-                x, residual = x.index_select(0, batch.output_rows), residual.index_select(0, batch.output_rows)
-            x = layer.feed_forward(add_rms_norm(x, residual, layer.feed_forward_norm))
-        return add_rms_norm(x, residual, self._norm)
+        for layer in self._layers:
+            x = layer.mix(x, residual, memory, batch)
+            if layer is self._last_storing and (outputs or not self.has_readers):
+                rows = batch.output_rows[outputs.output_rows.argsort()] if outputs else batch.output_rows
+                x, residual, batch = x.index_select(0, rows), residual.index_select(0, rows), outputs or batch
+                own_inputs = None if own_inputs is None else own_inputs.index_select(0, rows)
+            x = layer.feed(x, residual, own_inputs)
+        x = self.kernels.rms_norm(x, self._norm, residual)
+        return x.index_select(0, batch.output_rows) if self.has_readers else x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self._head(hidden)
+        return logits.float().div_(self._logit_cap).tanh_().mul_(self._logit_cap) if self._logit_cap else logits

@@ -11,10 +11,10 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
 )
 
-from hotzone.models.config import ModelError
+from hotzone.models.errors import ModelError
 
 _DESCRIPTION = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
-_WEIGHTS = ["model*.safetensors"]
+_WEIGHTS = ["model*.safetensors", "gptq_model*.safetensors"]
 
 
 def locate(model: str, *, weights: bool) -> Path:

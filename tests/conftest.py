@@ -4,20 +4,12 @@ import re
 import pytest
 from hypothesis import HealthCheck, settings
 from steering import Steering, in_thread
-from transformers import AutoTokenizer
 
 from hotzone.server.chat.service import Chat
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.settings import EngineSettings
 from hotzone.server.gpu_check.oracle import save_random_model
-from support import SMOL, Served, real_template, serving
-
-PLAIN_MARKERS = "<tool_call> </tool_call> <tool_response> </tool_response> <think> </think>"
-SPECIAL_MARKERS = """
-<|start_header_id|> <|end_header_id|> <|eot_id|> <|python_tag|>
-[INST] [/INST] [TOOL_CALLS] [ARGS] [TOOL_RESULTS] [/TOOL_RESULTS] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [THINK] [/THINK]
-<|turn> <turn|> <|channel> <channel|> <|tool_call> <tool_call|> <|tool_response> <tool_response|> <|tool> <tool|> <|"|>
-"""
+from support import SMOL, Served, real_template, save_chat_model, serving
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -38,15 +30,8 @@ def server():
 
 @pytest.fixture(scope="session")
 def quick_model(tmp_path_factory):
-    """Tiny random weights behind SmolLM2's tokenizer with every family's markers added, and a long context."""
     sizes = {"hidden_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 1}
-    folder = tmp_path_factory.mktemp("quick")
-    save_random_model(folder, "qwen3", vocab_size=49216, max_position_embeddings=49152, eos_token_id=2, **sizes)
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
-    tokenizer.add_tokens(PLAIN_MARKERS.split())
-    tokenizer.add_tokens(SPECIAL_MARKERS.split(), special_tokens=True)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
+    return save_chat_model(tmp_path_factory.mktemp("quick"), "qwen3", **sizes)
 
 
 @pytest.fixture(scope="session")
@@ -67,7 +52,7 @@ def say(quick_engine):
             script.append([token for piece in pieces for token in encode(piece)])
 
     quick_engine.clear_cache()
-    with Steering(quick_engine, lambda prompt: script.pop(0) if script else None):
+    with Steering(quick_engine.core, lambda prompt: script.pop(0) if script else None):
         yield queue
     assert not script
 

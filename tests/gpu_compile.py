@@ -17,12 +17,18 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from hotzone.kernels.gpu import Card, GpuKernels
-from hotzone.server.gpu_check.kernels import Heads, kernel_errors
+from hotzone.kernels.parameters import DeltaShape
+from hotzone.server.gpu_check.kernels import Heads, attention, by_token, recurrence
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+DECODE, MIXED, SHARED = [(70, 1)], [(70, 1), (0, 120)], [(260, 1), (260, 1)]
 CASES = [
-    (torch.bfloat16, Heads(15, 5, 64)),
-    (torch.bfloat16, Heads(32, 8, 128, normed=True)),
+    (by_token, 960, [DECODE, MIXED]),
+    (attention, Heads(15, 5, 64), [MIXED, SHARED]),
+    (attention, Heads(32, 8, 128, normed=True), [MIXED, SHARED]),
+    (attention, Heads(8, 4, 256, normed=True, window=512), [MIXED]),
+    (attention, Heads(8, 1, 512, normed=True), [MIXED]),
+    (recurrence, DeltaShape(16, 32, 128, 128, 4), [MIXED]),
 ]
 compiled = {}
 
@@ -46,7 +52,7 @@ def compile_instead(kernel, architecture, *arguments, grid, warmup, **keywords):
     compiled[key] = {
         "kernel": kernel.__name__,
         "architecture": architecture,
-        "constants": {name: value for name, value in constants.items() if name in ("ROWS", "SIZE", "parts")},
+        "constants": {name: value for name, value in constants.items() if name in ("ROWS", "SIZE", "WINDOW", "parts")},
         "shared": binary.metadata.shared,
         "shared_limit": SHARED_MEMORY[architecture],
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
@@ -58,9 +64,10 @@ def compile_instead(kernel, architecture, *arguments, grid, warmup, **keywords):
 
 for architecture, shared_memory in SHARED_MEMORY.items():
     JITFunction.run = partialmethod(compile_instead, architecture)
-    for dtype, heads in CASES:
+    for results, shape, batches in CASES:
         for multiprocessors in (1, 132):  # unsplit, and split
-            kernels = GpuKernels(torch.device("cpu"), dtype, Card(multiprocessors, shared_memory))
-            kernel_errors(kernels, heads, [(70, 1), (0, 70)])
-            kernel_errors(kernels, heads, [(260, 1), (260, 1)])
+            for batch in batches:
+                results(
+                    GpuKernels(torch.device("cpu"), torch.bfloat16, Card(multiprocessors, shared_memory)), shape, batch
+                )
 json.dump(list(compiled.values()), sys.stdout)

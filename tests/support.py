@@ -16,13 +16,32 @@ from pathlib import Path
 import anthropic
 import httpx
 import openai
+from transformers import AutoTokenizer
 
 from hotzone.compression.openai_format import read_conversation
 from hotzone.server.chat.turn import ChatRequest
 from hotzone.server.engine.request import Request, Sampling
+from hotzone.server.gpu_check.oracle import save_random_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HOTZONE = [str(Path(sys.executable).with_name("hotzone"))]
+PLAIN_MARKERS = "<tool_call> </tool_call> <tool_response> </tool_response> <think> </think>"
+SPECIAL_MARKERS = """
+<|start_header_id|> <|end_header_id|> <|eot_id|> <|python_tag|>
+[INST] [/INST] [TOOL_CALLS] [ARGS] [TOOL_RESULTS] [/TOOL_RESULTS] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [THINK] [/THINK]
+<|turn> <turn|> <|channel> <channel|> <|tool_call> <tool_call|> <|tool_response> <tool_response|> <|tool> <tool|> <|"|>
+"""
+
+
+def save_chat_model(folder, family, **sizes):
+    """Tiny random weights behind SmolLM2's tokenizer with every family's markers added, and a long context."""
+    sizes |= {"vocab_size_per_layer_input": 49216} if family == "gemma4_text" else {}
+    save_random_model(folder, family, vocab_size=49216, max_position_embeddings=49152, eos_token_id=2, **sizes)
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    tokenizer.add_tokens(PLAIN_MARKERS.split())
+    tokenizer.add_tokens(SPECIAL_MARKERS.split(), special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
 
 
 def real_template(name):

@@ -1,18 +1,19 @@
 """The cache never changes an answer beyond rounding."""
 
-import json
-from pathlib import Path
-
 import pytest
 import torch
+from steering import Steering
 
+from hotzone.kernels.batch import Kind
 from hotzone.kernels.reference import Kernels
+from hotzone.server.engine import memory
+from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.loading import load
 from hotzone.server.engine.request import Request, Sampling
 from hotzone.server.engine.settings import EngineSettings
 from hotzone.server.gpu_check.oracle import TINY_MODELS, Oracle, save_random_model
 from hotzone.server.gpu_check.rig import rerun_in_place
-from support import SMOL, generate_together, random_tokens
+from support import SMOL, generate, generate_together, random_tokens
 
 
 @pytest.fixture(scope="module", params=[*TINY_MODELS, SMOL])
@@ -26,12 +27,12 @@ def core_for(name, kernels=None, recorder=None, **settings):
     return load(EngineSettings(name, **settings), kernels, recorder)
 
 
-def agreed(core, oracle, *prompts, tokens=4):
+def agreed(core, oracle, *prompts, tokens=4, tolerance=1e-3):
     sampling = Sampling(max_tokens=tokens, seed=1, logprobs=5, ignore_eos=True)
     replies = generate_together(core, [Request(prompt, sampling) for prompt in prompts])
     for prompt, reply in zip(prompts, replies, strict=True):
         assert len(reply.tokens) == tokens
-        assert oracle.errors(prompt, reply.logprobs).max() < 1e-3
+        assert oracle.errors(prompt, reply.logprobs).max() < tolerance
     return replies
 
 
@@ -49,19 +50,51 @@ def test_cold_warm_forked_chunked_and_batched(model):
     (next_turn,) = agreed(core, oracle, [*stem, *cold.tokens, 1, 2, 3])
     assert next_turn.finish.reused_tokens == 150 + 3  # the last generated token never went through the model
 
-    forks = agreed(core, oracle, [*stem[:101], 1], [*stem[:5], 2] * 9, [*stem[:128], 3, 4], random_tokens(70, 1))
-    assert [fork.finish.reused_tokens for fork in forks] == [101, 5, 128, 0]
+    def forks(last):
+        prompts = [*stem[:5], last] * 9, [*stem[:101], last], [*stem[:128], last, 4], random_tokens(70, last)
+        return [fork.finish.reused_tokens for fork in agreed(core, oracle, *prompts)]
+
+    # A recurrent state is kept at a fork only once that has been seen.
+    assert forks(1) == ([0, 5, 101, 0] if Kind.RECURRENT in core.runner.pools else [5, 101, 128, 0])
+    assert forks(2) == [5, 101, 128, 0]
 
 
-def test_under_a_pool_that_evicts_and_preempts(model):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_under_pools_that_evict_and_preempt(model, monkeypatch, overlap):
     name, oracle = model
-    config = json.loads(Path(name, "config.json").read_text()) if name != SMOL else {}
-    block_bytes = 64 * 4 * 2 * (2 * 2 * config.get("head_dim", 16) if config else 30 * 3 * 64)
-    core = core_for(name, kv_cache_memory=4 * block_bytes)
-    agreed(core, oracle, *(random_tokens(length, length) for length in (60, 61, 125, 58, 62)), tokens=10)
+    units = {Kind.FULL: 6, Kind.WINDOW: 4, Kind.RECURRENT: 13}
+    monkeypatch.setattr(memory, "share_out", lambda size, model, *_: {kind: units[kind] for kind in model.states})
+    core = core_for(name, token_budget=64, overlap=overlap)
+    agreed(core, oracle, *(random_tokens(length, length) for length in (60, 61, 125, 58, 190, 62)), tokens=10)
+    pools = [keeper.pool for keeper in core.store.keepers.values()]
     assert core.scheduler.preemptions > 0
-    assert core.keeper.pool.evictions.total() > 0
-    assert core.keeper.pool.available == 4
+    assert all(pool.evictions.total() > 0 and pool.available == len(pool.blocks) for pool in pools)
+
+
+@pytest.mark.parametrize("family", TINY_MODELS)
+def test_drafts_that_are_accepted_in_part_and_the_turn_after_them(tiny_model, family):
+    core, oracle, motif = core_for(tiny_model(family)), Oracle(tiny_model(family)), random_tokens(30)
+    core.planner._worthwhile = lambda generations: 0.1
+    prompt, script = [*random_tokens(130, 1), *motif], [*motif[:20], 1, *motif[3:9], 2, *motif[:14]]
+    with Steering(core, lambda _: script):
+        request = Request(prompt, Sampling(max_tokens=60, logprobs=5, stop_token_ids=[2]))
+        (reply,) = generate_together(core, [request])
+    assert oracle.errors(prompt, reply.logprobs).max() < 1e-3
+    assert core.counters.drafted_tokens > core.counters.accepted_tokens > 10
+    (next_turn,) = agreed(core, oracle, [*prompt, *reply.tokens, 5])
+    assert next_turn.finish.reused_tokens == len(prompt) + len(reply.tokens) - 1
+
+
+@pytest.mark.parametrize("family", TINY_MODELS)
+def test_restored_from_disk_after_a_restart(tiny_model, tmp_path, family):
+    oracle, prompt, reused = Oracle(tiny_model(family)), random_tokens(300), []
+    for _ in range(2):
+        settings = EngineSettings(tiny_model(family), "cpu", "float32", kv_cache_memory=2**22, cache_dir=tmp_path)
+        with Engine(settings) as engine:
+            reply = generate(engine, prompt, max_tokens=5, logprobs=5, seed=0)
+        assert oracle.errors(prompt, reply.logprobs).max() < 1e-3
+        prompt, reused = [*prompt, *reply.tokens, 1], [*reused, reply.finish.reused_tokens]
+    assert reused == [0, 304]
 
 
 def test_bf16_error_is_within_twice_transformers_own(model):
@@ -80,24 +113,26 @@ def test_bf16_error_is_within_twice_transformers_own(model):
     assert ours.abs().mean() <= 2 * theirs.abs().mean()
 
 
-def test_scoring_reuses_only_what_it_need_not_score(tiny_model):
-    core, prompt = core_for(tiny_model(), token_budget=37), random_tokens(200)
+@pytest.mark.parametrize("family", ["llama", "gemma4_text"])
+def test_scoring_reuses_only_what_it_need_not_score(tiny_model, family):
+    core, prompt = core_for(tiny_model(family), token_budget=37), random_tokens(200)
     generate_together(core, [Request(prompt, Sampling(max_tokens=1))])
     (reply,) = generate_together(core, [Request(prompt, Sampling(max_tokens=1, logprobs=2), score_from=90)])
     assert reply.finish.reused_tokens == 89
     assert [logprob.token for logprob in reply.prompt_logprobs] == prompt[90:]
-    assert Oracle(tiny_model()).errors(prompt[:90], reply.prompt_logprobs).max() < 1e-3
+    assert Oracle(tiny_model(family)).errors(prompt[:90], reply.prompt_logprobs).max() < 1e-3
 
 
 @pytest.mark.parametrize("kernels", [None, Kernels(torch.device("cpu"), torch.float32)], ids=["cpu", "reference"])
-def test_padded_graphs_leave_other_blocks_alone(tiny_model, kernels):
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe_text", "gemma4_text"])
+def test_padded_graphs_leave_other_blocks_alone(tiny_model, kernels, family):
     replays = []
 
     def recorder(step):
         replay = rerun_in_place(step)
         return lambda: replays.append(len(output := replay())) or output
 
-    core, oracle = core_for(tiny_model("qwen3"), kernels, recorder, max_running=8), Oracle(tiny_model("qwen3"))
+    core, oracle = core_for(tiny_model(family), kernels, recorder, max_running=8), Oracle(tiny_model(family))
     prompts = [random_tokens(30 + 11 * n, n) for n in range(5)]
     agreed(core, oracle, *prompts, tokens=8)
     agreed(core, oracle, *prompts[:3], tokens=8)

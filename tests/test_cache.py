@@ -9,30 +9,35 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from hotzone.server.cache.attention import AttentionKeeper
 from hotzone.server.cache.chain import Scope, root_key
 from hotzone.server.cache.coordinator import KVCache
-from hotzone.server.cache.full_attention import FullAttentionKeeper
 from hotzone.server.cache.pool import BlockPool
+from hotzone.server.cache.snapshots import SnapshotKeeper
 from hotzone.server.engine.scheduler import Job, Scheduler
 
-BLOCK = 4
+BLOCK, WINDOW = 4, 6
 TOKENS = st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=14)
 SCOPES = st.sampled_from([Scope(), Scope(), Scope("key"), Scope(None, "key")])
 
 
 class Bench:
-    def __init__(self, blocks, budget=16, max_running=4):
-        self.pool = BlockPool(blocks)
-        self.keeper = FullAttentionKeeper(self.pool, BLOCK)
-        self.cache = KVCache([self.keeper], BLOCK)
+    def __init__(self, blocks, budget=16, max_running=4, window_blocks=0, slots=0):
+        self.pool, self.snapshots = BlockPool(blocks), slots and SnapshotKeeper(BlockPool(slots), BLOCK)
+        self.windows = {AttentionKeeper(self.pool, BLOCK): 1000}
+        if window_blocks:
+            self.windows[AttentionKeeper(BlockPool(window_blocks), BLOCK, (), WINDOW, budget)] = WINDOW
+        self.keepers = [*self.windows, *filter(None, [self.snapshots])]
+        self.cache = KVCache(self.keepers, BLOCK)
         self.scheduler = Scheduler(self.cache, budget, max_running)
         self.budget = budget
-        self.memory = [[None] * BLOCK for _ in range(blocks)]
+        self.memory = {keeper: [[None] * BLOCK for _ in keeper.pool.blocks] for keeper in self.keepers}
         self.final_length = {}
         self.computed = 0
 
-    def add(self, tokens, generate=1, scope=Scope()):  # noqa: B008
+    def add(self, tokens, generate=1, scope=Scope(), points=()):  # noqa: B008
         job = Job(self.cache.chain(tokens, scope))
+        job.chain.resume_points |= {*points, len(tokens)}
         self.final_length[job] = len(tokens) + generate
         self.scheduler.add(job)
         return job
@@ -40,17 +45,15 @@ class Bench:
     def step(self):
         chunks = self.scheduler.schedule()
         assert 0 < sum(chunk.tokens for chunk in chunks) <= self.budget
-        for target, states in [(target, list(self.memory[source])) for source, target in self.keeper.take_copies()]:
-            self.memory[target] = states
+        for keeper, memory in self.memory.items():
+            for target, states in [(target, list(memory[source])) for source, target in keeper.copies]:
+                memory[target] = states
+            keeper.copies.clear()
         for job, tokens in chunks:
-            numbers = self.keeper.block_numbers(job.chain)
-            for position in range(job.computed + tokens):
-                number, state = numbers[position // BLOCK], (job.chain.scope, job.chain.tokens[: position + 1])
-                if position < job.computed:
-                    assert self.memory[number][position % BLOCK] == state, "a state was evicted or overwritten"
-                else:
-                    assert self.pool.blocks[number].users == 1, "a shared block was written"
-                    self.memory[number][position % BLOCK] = state
+            for keeper, window in self.windows.items():
+                self.attend(keeper, window, job.chain, job.computed, job.computed + tokens)
+            if self.snapshots:
+                self.recur(job.chain, job.computed, job.computed + tokens)
         for job, tokens in chunks:
             self.computed += tokens
             self.scheduler.advance(job, tokens)
@@ -59,6 +62,25 @@ class Bench:
                 if len(job.chain) == self.final_length[job]:
                     self.scheduler.remove(job)
 
+    def attend(self, keeper, window, chain, start, stop):
+        numbers, memory = keeper.place(chain, start, stop), self.memory[keeper]
+        for position in range(max(0, start + 1 - window), stop):
+            number, state = numbers[position // BLOCK], (chain.scope, chain.tokens[: position + 1])
+            assert number in keeper.held(chain)
+            if position < start:
+                assert memory[number][position % BLOCK] == state, "a state was evicted or overwritten"
+            else:
+                assert keeper.pool.blocks[number].users == 1, "a shared block was written"
+                memory[number][position % BLOCK] = state
+
+    def recur(self, chain, start, stop):
+        slots, memory = self.snapshots.place(chain, start, stop), self.memory[self.snapshots]
+        assert not start or memory[slots.pop(start)] == (chain.scope, chain.tokens[:start])
+        assert stop in slots
+        for position, slot in slots.items():
+            assert not self.snapshots.pool.blocks[slot].tokens, "a snapshot was written"
+            memory[slot] = chain.scope, chain.tokens[:position]
+
     def drain(self):
         for _ in range(2000):
             if not self.scheduler.busy:
@@ -66,8 +88,8 @@ class Bench:
             self.step()
         pytest.fail("a request never ended")
 
-    def run(self, tokens, generate=1):
-        job = self.add(tokens, generate)
+    def run(self, tokens, generate=1, points=()):
+        job = self.add(tokens, generate, points=points)
         self.drain()
         return job
 
@@ -76,14 +98,21 @@ class Bench:
 
 
 class Traffic(RuleBasedStateMachine):
-    @initialize(blocks=st.integers(6, 14), budget=st.integers(1, 20), max_running=st.integers(1, 6))
-    def start(self, blocks, budget, max_running):
-        self.bench = Bench(blocks, budget, max_running)
+    @initialize(
+        blocks=st.integers(6, 14),
+        budget=st.integers(1, 20),
+        max_running=st.integers(1, 6),
+        spare=st.none() | st.integers(0, 6),
+        slots=st.just(0) | st.integers(3, 14),
+    )
+    def start(self, blocks, budget, max_running, spare, slots):
+        window_blocks = 0 if spare is None else min(6, -(-(WINDOW + budget) // BLOCK) + 1) + spare
+        self.bench = Bench(blocks, budget, max_running, window_blocks, slots)
         self.scheduler = self.bench.scheduler
 
-    @rule(tokens=TOKENS, generate=st.integers(1, 10), scope=SCOPES)
-    def arrive(self, tokens, generate, scope):
-        self.bench.add(tokens, generate, scope)
+    @rule(tokens=TOKENS, generate=st.integers(1, 10), scope=SCOPES, points=st.sets(st.integers(1, 14), max_size=3))
+    def arrive(self, tokens, generate, scope, points):
+        self.bench.add(tokens, generate, scope, points)
 
     @precondition(lambda self: self.bench.final_length)
     @rule(data=st.data(), cut=st.integers(1, 24), tail=TOKENS, generate=st.integers(1, 6))
@@ -106,32 +135,37 @@ class Traffic(RuleBasedStateMachine):
     @rule()
     def clear_one_key(self):
         self.bench.cache.clear("key")
-        assert all(block.scope != Scope("key") for block in self.bench.pool.blocks)
+        assert all(block.scope != Scope("key") for keeper in self.bench.keepers for block in keeper.pool.blocks)
 
     @invariant()
     def every_block_is_accounted_for(self):
-        pool = self.bench.pool
-        held = Counter(n for job in self.scheduler.running for n in self.bench.keeper.block_numbers(job.chain))
-        assert held == {block.number: block.users for block in pool.blocks if block.users}
-        assert pool.available == len(pool.blocks) - len(held)
+        for keeper in self.bench.keepers:
+            pool, held = keeper.pool, Counter(n for job in self.scheduler.running for n in keeper.held(job.chain))
+            assert held == {block.number: block.users for block in pool.blocks if block.users}
+            assert pool.available == len(pool.blocks) - len(held)
+            assert +pool.cached_by == Counter(
+                block.api_key for block in pool.blocks if block.tokens and not block.users
+            )
 
     @invariant()
     def published_blocks_are_written_and_reachable(self):
         for block in self.bench.pool.blocks:
             if block.tokens:
-                scope, prefix = self.bench.memory[block.number][len(block.tokens) // 4 - 1]
+                scope, prefix = self.bench.memory[self.bench.keepers[0]][block.number][len(block.tokens) // 4 - 1]
                 assert scope == block.scope
                 assert prefix.tobytes().endswith(block.tokens)
-                assert self.bench.cached(prefix, scope) == len(prefix)
+                assert self.bench.keepers[0].resumable(self.bench.cache.chain(prefix, scope), len(prefix)) == len(
+                    prefix
+                )
 
     def teardown(self):
         if hasattr(self, "bench"):
             self.bench.drain()
-            assert self.bench.pool.available == len(self.bench.pool.blocks)
+            assert all(keeper.pool.available == len(keeper.pool.blocks) for keeper in self.bench.keepers)
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=200, stateful_step_count=40)
+TestTraffic.settings = settings(max_examples=300, stateful_step_count=40)
 
 
 def test_concurrent_requests_compute_a_shared_prefix_once():
@@ -172,17 +206,24 @@ def test_root_fields_cannot_be_confused():
 
 
 def test_reuse_is_what_every_kind_of_layer_can_resume_from():
-    class Snapshots:
-        def __init__(self, *positions):
-            self.positions = positions
+    bench = Bench(8, budget=4, window_blocks=7, slots=8)
+    bench.run(range(30), points=[5, 20])
+    assert [bench.cached(range(length)) for length in (4, 19, 29, 40)] == [0, 5, 20, 30]
+    bench.run(range(100, 104))  # it takes the last block of the first, and so its end
+    assert bench.cached(range(40)) == 20
 
-        def resumable(self, chain, limit):
-            return max(position for position in (0, *self.positions) if position <= limit)
 
-    bench = Bench(8)
-    bench.run(range(14))
-    cache = KVCache([bench.keeper, Snapshots(5, 9, 13, 17), Snapshots(5, 10, 12, 17)], BLOCK)
-    assert cache.resumable(cache.chain(range(20), Scope()), 19) == 5
+def test_a_window_slides_through_a_small_pool_and_keeps_its_resume_points():
+    bench = Bench(64, budget=4, window_blocks=8)
+    bench.run(range(200), points=[50])
+    assert [bench.cached(range(length)) for length in (50, 100, 200)] == [50, 52, 200]
+
+
+def test_concurrent_requests_share_a_recurrent_state_where_they_part():
+    bench, stem = Bench(64, budget=7, slots=12), list(range(30))
+    jobs = [bench.add([*stem, 100 + n, 0]) for n in range(4)]
+    bench.drain()
+    assert [job.reused for job in jobs] == [0, 30, 30, 30]
 
 
 TRACES = Path(__file__).parents[2] / "shared" / "traces"

@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from hotzone.server.cli.main import app
-from hotzone.server.cli.options import parse_size
+from hotzone.server.sizes import parse_size
 
 SMALL_BENCH = ["--context", "70", "--tokens", "3", "--streams", "2", "--runs", "1", "--json"]
 

@@ -16,12 +16,19 @@ def test_gpu_check_passes_in_the_interpreter_without_a_web_framework():
     script = """
 import runpy, sys
 sys.modules.update(fastapi=None, starlette=None, uvicorn=None, pydantic=None, prometheus_client=None, llguidance=None)
-sys.argv[1:] = ["--toy"]
+sys.argv[1:] = ["--toy", "--family", "qwen3_5_moe_text", "--family", "gemma4_text"]
 runpy.run_module("hotzone.server.gpu_check")
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
-    for check in ("attention", "against transformers", "graphs against eager", "against the allocator"):
+    for check in (
+        "attention",
+        "delta_rule",
+        "experts",
+        "against transformers",
+        "graphs against eager",
+        "against the allocator",
+    ):
         assert re.search(f"^ok .*{check}", run.stdout, re.MULTILINE)
     assert "of bandwidth" in run.stdout and "sample session on toy, cache" in run.stdout
 
@@ -33,5 +40,6 @@ def test_every_kernel_compiles_for_real_cards():
     assert {(b["kernel"], b["architecture"]) for b in binaries} == {(k, a) for k in kernels for a in (80, 89, 90)}
     for binary in binaries:
         assert binary["shared"] <= binary["shared_limit"], binary
-        if binary["kernel"] == "attend":
-            assert binary["matrix"] and binary["wide_loads"] and not binary["spilled"], binary
+        assert binary["spilled"] <= (512 if binary["kernel"] == "prepare" else 0), binary
+        if binary["kernel"] in ("attend", "multiply", "scan"):
+            assert binary["matrix"] and binary["wide_loads"], binary

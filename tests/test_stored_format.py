@@ -30,5 +30,5 @@ def test_version_1(tmp_path):
 
 
 if __name__ == "__main__":  # how the files were made
-    with start(STORED / "cache") as first, Steering(first, lambda prompt: list(b"Hi.")):
+    with start(STORED / "cache") as first, Steering(first.core, lambda prompt: list(b"Hi.")):
         take_turn(Chat(first), ASK, TOOLS, sampling=Sampling(max_tokens=3))

@@ -14,6 +14,7 @@ from steering import Steering
 
 from hotzone.compression.session import Mode
 from hotzone.kernels.batch import Span
+from hotzone.kernels.parameters import Rope
 from hotzone.kernels.selection import select_kernels
 from hotzone.server.cache import files
 from hotzone.server.cache.chain import Scope
@@ -23,7 +24,7 @@ from hotzone.server.engine.costs import Costs
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import EngineError, Request, Sampling
 from hotzone.server.engine.settings import EngineSettings
-from hotzone.server.gpu_check.kernels import Heads, paged_batch
+from hotzone.server.gpu_check.kernels import Heads, pages_of
 from hotzone.server.gpu_check.oracle import Oracle
 from support import (
     agent_session,
@@ -106,8 +107,8 @@ def test_blocks_are_computed_when_that_is_quicker(start, reused, monkeypatch):
     with start(host_cache_memory=2**22) as engine:
         reused(engine)
         sweep(engine, 8)
-        engine.core.meter.costs = Costs(1, 1, 0, 0)
-        engine.core.store.tiers.tiers[0].seconds_per_block = 1000
+        engine.core.planner.meter.costs = Costs(1, 1, 0, 0)
+        engine.core.store.keepers["attention"].tiers.tiers[0].seconds_per_block = 1000
         assert reused(engine) == 0
 
 
@@ -176,7 +177,9 @@ def test_a_stored_block_keeps_nothing_of_its_last_owner(dtype):
     qkv, rotations = torch.ones(37, 64, dtype=kernels.dtype), torch.ones(64, 16)
     clean, used = kernels.zeros(1, 1, 2, 64, 16), kernels.zeros(1, 1, 2, 64, 16).fill_(7)
     for kv in (clean, used):
-        kernels.rope_and_store(qkv.clone(), rotations, None, kv, paged_batch(kernels, heads, [Span([0] * 37, 0, [0])]))
+        kernels.rope_and_store(
+            qkv.clone(), Rope(2, rotations, 8), kv, pages_of(kernels, heads, [Span([0] * 37, 0, [0])])
+        )
     kernels.erase_after(used, 37)
     assert torch.equal(clean, used)
 
@@ -220,7 +223,7 @@ def test_a_restart_keeps_rewritten_history_replies_and_the_order_of_tools(start,
     tools, messages = [tool("bash", command="string"), tool("other")], agent_session(*WORK)
     with start(quick_model, 40, cache_dir=tmp_path) as engine:
         spelt_oddly = [token for letter in "Reading" for token in engine.tokenizer.encode(letter)]
-        with Steering(engine, lambda prompt: [*spelt_oddly, 2]):
+        with Steering(engine.core, lambda prompt: [*spelt_oddly, 2]):
             turn, _ = take_turn(
                 Chat(engine, real_template("qwen2_5")), messages, tools, sampling=Sampling(), mode=Mode.AUTO
             )
@@ -255,7 +258,8 @@ def test_a_fault_fails_its_own_request_and_leaves_nothing_in_the_cache(start, ti
     core, bad, errors = engine.core, [7, *PROMPT], []
     with torch.inference_mode():
         if fault == "not a number":
-            core.runner.model._embeddings[7] = torch.nan
+            embed = core.runner.model._embed
+            core.runner.model._embed = lambda tokens: embed(tokens).masked_fill(tokens[:, None] == 7, torch.nan)
         else:
             forward = core.runner.forward
 

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hotzone.kernels.batch import BLOCK_SIZE, SHORT_SPAN, PagedBatch, Tiling
-from hotzone.kernels.cpu import attention, linear, pointwise, quantized
+from hotzone.kernels.batch import BLOCK_SIZE, SHORT_SPAN, Pages, Runs
+from hotzone.kernels.cpu import attention, delta, linear, pointwise, quantized
 from hotzone.kernels.cpu.intrinsics import FEATURES
+from hotzone.kernels.cpu.product import WIDTH
+from hotzone.kernels.parameters import Activation, DeltaRule, Linear, Norm, Rope
 from hotzone.kernels.quantized import Quantized
-from hotzone.kernels.reference import Kernels, Linear, Norm
+from hotzone.kernels.reference import Kernels
 from hotzone.kernels.transfer import on_huge_pages
 
 
@@ -23,6 +25,8 @@ def _laid_out(view: Tensor) -> Tensor:
 
 
 class CpuKernels(Kernels):
+    chunk = delta.CHUNK
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self._element = np.uint16(0) if dtype == torch.bfloat16 else np.float32(0)
@@ -30,11 +34,11 @@ class CpuKernels(Kernels):
         # oneDNN reaches the matrix units of Intel's AMX, which our vector product cannot.
         self.use_onednn = dtype == torch.bfloat16 and "+amx-bf16" in FEATURES
 
-    def tiling(self, group: int, head_size: int) -> Tiling:
-        return Tiling(short=SHORT_SPAN, long=max(1, attention.TILE_ROWS // group))
+    def tile_tokens(self, group: int, head_size: int) -> tuple[int, int]:
+        return SHORT_SPAN, max(1, attention.TILE_ROWS // group)
 
-    def zeros(self, *shape: int) -> Tensor:
-        return on_huge_pages(shape, self.dtype).zero_()
+    def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return on_huge_pages(shape, dtype or self.dtype).zero_()
 
     def erase_after(self, blocks: Tensor, tokens: int) -> None:
         paired, size = 4 // self.dtype.itemsize, blocks.shape[-1]
@@ -43,13 +47,28 @@ class CpuKernels(Kernels):
         for half in range(paired):
             values.unflatten(-1, (-1, size, paired))[..., (tokens - half + paired - 1) // paired :, :, half] = 0
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+    def _plain_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         if self.use_onednn:
             blocked = torch.ops.mkldnn._reorder_linear_weight(weight)
             return lambda x: torch.ops.mkldnn._linear_pointwise(x, blocked, bias, "none", [], "")
-        outputs, inputs = weight.shape
-        packed = _laid_out(linear.panels(weight, 4 // self.dtype.itemsize))
-        offsets = weight.new_zeros(outputs) if bias is None else bias
+        return self._packed_linear(self._packed(weight), len(weight), weight.shape[1], bias)
+
+    def tied(self, weight: Tensor) -> tuple[Linear, Linear]:
+        if self.use_onednn:
+            return super().tied(weight)
+        packed = self._packed(weight)
+        words = packed.view(torch.int32)[..., 0].transpose(1, 2)
+
+        def look_up(tokens: Tensor) -> Tensor:
+            return words[tokens // WIDTH, tokens % WIDTH].contiguous().view(self.dtype)
+
+        return look_up, self._packed_linear(packed, len(weight), weight.shape[1], None)
+
+    def _packed(self, weight: Tensor) -> Tensor:
+        return _laid_out(linear.panels(weight, 4 // self.dtype.itemsize))
+
+    def _packed_linear(self, packed: Tensor, outputs: int, inputs: int, bias: Tensor | None) -> Linear:
+        offsets = packed.new_zeros(outputs) if bias is None else bias
 
         def apply(x: Tensor) -> Tensor:
             rows = x.shape[0]
@@ -60,7 +79,7 @@ class CpuKernels(Kernels):
 
         return apply
 
-    def quantized_linear(self, weight: Quantized, bias: Tensor | None = None) -> Linear:
+    def _quantized_linear(self, weight: Quantized, bias: Tensor | None) -> Linear:
         outputs, inputs = weight.codes.shape
         parts = [_laid_out(part) for part in quantized.packed(weight)]
         parts.append(torch.zeros(outputs, dtype=self.dtype) if bias is None else bias)
@@ -74,47 +93,44 @@ class CpuKernels(Kernels):
 
         return apply
 
-    def add_rms_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
+    def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         out = torch.empty_like(x)
-        addresses = out.data_ptr(), x.data_ptr(), residual.data_ptr(), norm.weight.data_ptr()
-        pointwise.add_rms_norm(self._element, *addresses, *x.shape, norm.eps)
+        addresses = out.data_ptr(), x.data_ptr(), 0 if residual is None else residual.data_ptr(), norm.weight.data_ptr()
+        pointwise.rms_norm(self._element, *addresses, *x.shape, norm.eps)
         return out
 
-    def gated_silu(self, gate_and_up: Tensor) -> Tensor:
-        rows, both = gate_and_up.shape
-        out = gate_and_up.new_empty(rows, both // 2)
-        pointwise.gated_silu(self._element, out.data_ptr(), gate_and_up.data_ptr(), rows, both // 2)
+    def gate(self, gates: Tensor, x: Tensor, activation: Activation) -> Tensor:
+        out = x.new_empty(x.shape)
+        addresses = out.data_ptr(), gates.data_ptr(), x.data_ptr()
+        pointwise.gate(self._element, *addresses, *x.shape, gates.stride(0), x.stride(0), int(activation))
         return out
 
-    def rope_and_store(
-        self, qkv: Tensor, rotations: Tensor, norms: tuple[Norm, Norm] | None, kv: Tensor, batch: PagedBatch
-    ) -> Tensor:
-        tokens, width = qkv.shape
-        _, kv_heads, _, _, size = kv.shape
-        heads = width // size - 2 * kv_heads
-        pointwise.rope_and_store(
-            self._element,
-            qkv.data_ptr(),
-            rotations.data_ptr(),
-            *((norms[0].weight.data_ptr(), norms[1].weight.data_ptr()) if norms else (0, 0)),
-            kv.data_ptr(),
-            batch.positions.data_ptr(),
-            batch.slots.data_ptr(),
-            tokens,
-            heads,
-            kv_heads,
-            size,
-            norms[0].eps if norms else 0.0,
+    def rope_and_store(self, qkv: Tensor, rope: Rope, kv: Tensor, pages: Pages) -> Tensor:
+        (tokens, width), (_, kv_heads, _, _, size), stride = qkv.shape, kv.shape, qkv.stride(0)
+        fields = (
+            *map(Tensor.data_ptr, (qkv, rope.rotations, pages.positions, pages.slots)),
+            kv.data_ptr() if width > rope.heads * size else 0,
+            *[norm.weight.data_ptr() if norm else 0 for norm in rope.norms],
+            *(tokens, stride, rope.heads, kv_heads, size, rope.rotations.shape[1] // 2, rope.distance),
         )
-        return qkv.as_strided((tokens, heads, size), (width, size, 1))
+        pointwise.rope_and_store(self._element, fields, rope.eps)
+        return qkv.as_strided((tokens, rope.heads, size), (stride, size, 1))
 
-    def attention(self, queries: Tensor, kv: Tensor, batch: PagedBatch, scale: float) -> Tensor:
+    def attention(self, queries: Tensor, kv: Tensor, pages: Pages, scale: float, window: int = 0) -> Tensor:
         tokens, heads, size = queries.shape
         out = queries.new_empty(tokens, heads * size)
-        tiles, shared, kv_heads = batch.tiles.shape[0], batch.layout.shared_tiles, kv.shape[1]
+        tiles, shared, kv_heads = pages.tiles.shape[0], pages.shared_tiles, kv.shape[1]
         # With few tiles, as in decoding, each is split along its keys so that every thread has work.
         splits = -(-4 * self._threads // ((shared or tiles) * kv_heads))
-        addresses = [tensor.data_ptr() for tensor in (out, queries, kv, batch.tiles, batch.blocks, batch.positions)]
-        problem = (*addresses, tiles, shared, tokens, queries.stride(0), heads, kv_heads, size, splits)
+        addresses = [tensor.data_ptr() for tensor in (out, queries, kv, pages.tiles, pages.blocks, pages.positions)]
+        problem = (*addresses, tiles, shared, tokens, queries.stride(0), heads, kv_heads, size, splits, window)
         attention.attention(self._element, problem, scale * math.log2(math.e), self._threads)
+        return out
+
+    def delta_rule(self, x: Tensor, rule: DeltaRule, states: Tensor, runs: Runs) -> Tensor:
+        shape, *parameters = rule
+        out = x.new_empty(x.shape[0], shape.values)
+        addresses = [tensor.data_ptr() for tensor in (out, x, *parameters, states, runs.runs, runs.chunks)]
+        problem = (*addresses, runs.runs.shape[0], x.shape[1], shape.channels, states.shape[1], *shape)
+        delta.delta_rule(self._element, problem, self._threads)
         return out

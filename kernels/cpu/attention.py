@@ -49,6 +49,7 @@ class Problem(NamedTuple):
     kv_heads: int
     size: int
     splits: int
+    window: int
 
 
 @helper
@@ -151,8 +152,10 @@ def _attend(
 
             for row in range(count):
                 own = at(scores, row * _STRETCH)
-                visible = min(length, positions[(first + row) // group] + 1 - offset)
-                for i in range(max(visible, 0), blocks * BLOCK_SIZE):
+                end = positions[(first + row) // group] + 1 - offset
+                for i in range(max(min(length, end), 0), blocks * BLOCK_SIZE):
+                    own[i] = _MASKED
+                for i in range(min(length, end - p.window) if p.window else 0):
                     own[i] = _MASKED
                 _update_softmax(
                     at(states, (first + row) * stride), own, at(weights, row * _STRETCH), blocks, size, scale
@@ -192,6 +195,8 @@ def _attend_while_work_is_left(counter: Any, states: Any, p: Problem, scale: flo
         if not count:
             continue
         positions = at(pointer(p.positions, np.int32(0)), first)
+        if p.window:
+            start = max(0, positions[0] + 1 - p.window) // BLOCK_SIZE * BLOCK_SIZE
         stop = prefix if prefix else positions[count - 1] + 1
         share = -((start - stop) // (p.splits * BLOCK_SIZE)) * BLOCK_SIZE
         _attend(

@@ -1,16 +1,18 @@
 """GPU kernels, in Triton. Nothing here waits for the device, so a forward pass can be captured in a graph."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from hotzone.kernels.batch import BLOCK_SIZE, TILE_FIELDS, PagedBatch, Tiling
-from hotzone.kernels.gpu import attention, pointwise, quantized
-from hotzone.kernels.quantized import Coding, Quantized
-from hotzone.kernels.reference import Kernels, Linear, Norm
+from hotzone.kernels.batch import BLOCK_SIZE, TILE_FIELDS, Pages, Runs
+from hotzone.kernels.gpu import attention, delta, pointwise, product
+from hotzone.kernels.parameters import Activation, DeltaRule, GroupedLinear, Linear, Norm, Rope
+from hotzone.kernels.quantized import Coding, Matrix, Quantized, joinable, joined
+from hotzone.kernels.reference import Kernels
 
 _MAX_PARTS = 64
 _SMALLEST_DOT = 16
@@ -40,8 +42,38 @@ def _padded(size: int) -> int:
     return max(_SMALLEST_DOT, next_power_of_2(size))
 
 
+class _Product:
+    """With the weights of one or more experts, which lie one after another."""
+
+    def __init__(self, weight: Matrix, bias: Tensor | None, experts: int) -> None:
+        self._experts, self._group, self._coding = experts, 0, 0
+        self._outputs, self._inputs = weight.shape[0] // experts, weight.shape[1]
+        self._tensors: tuple[Tensor | None, ...]
+        if isinstance(weight, Tensor):
+            self._tensors = weight, None, None, bias
+        else:
+            codes = weight.codes
+            codes = codes[:, 0::2] | codes[:, 1::2] << 4 if weight.coding is Coding.INT4 else codes
+            self._tensors = codes.contiguous(), weight.scales.contiguous(), weight.zeros.contiguous(), bias
+            self._group, self._coding = weight.group, int(weight.coding)
+
+    def __call__(self, x: Tensor, starts: Tensor | None = None) -> Tensor:
+        out, experts = x.new_empty(len(x), self._outputs), self._experts
+        # Few rows are bound by memory, and narrow tiles keep more of the card reading.
+        most_rows = 256 // x.element_size() if starts is None else 64
+        rows, columns, depth = (16, 32, 512 // x.element_size()) if len(x) <= 32 * experts else (most_rows, 64, 64)
+        tiles = min(len(x), cdiv(len(x), rows) + experts - 1)  # each expert may end in a tile that is not full
+        product.multiply[tiles, cdiv(self._outputs, columns)](
+            *(out, x, *self._tensors, starts, len(x), self._inputs, self._outputs, experts, next_power_of_2(experts)),
+            *(rows, columns, math.gcd(depth, self._group), self._group, self._coding),
+            num_stages=3,
+        )
+        return out
+
+
 class GpuKernels(Kernels):
     capturable = True
+    chunk = 32
 
     def __init__(self, device: torch.device, dtype: torch.dtype, card: Card | None = None) -> None:
         super().__init__(device, dtype)
@@ -56,94 +88,99 @@ class GpuKernels(Kernels):
             room = self._card.shared_memory - rows * (row_bytes + keys * self.dtype.itemsize)
             # Each buffer of keys and values takes two stages: the block's number is loaded first.
             buffers = max(1, min(2, room // (2 * keys * row_bytes)))
-            return _Shape(rows, keys, warps=8 if rows >= 128 else 4, stages=1 + 2 * buffers)
+            return _Shape(rows, keys, warps=8 if rows >= 128 or rows * row_bytes > 16384 else 4, stages=1 + 2 * buffers)
 
         # Before Hopper, operands of a product pass through registers, which a long tile would overfill.
         hopper = self._card.shared_memory > 200 * 1024
         long_rows = min(128, 32768 // row_bytes) if self.dtype.itemsize == 2 else 32
         return shape(_SMALLEST_DOT, 16384), shape(long_rows, 16384 if hopper else 8192)
 
-    def tiling(self, group: int, head_size: int) -> Tiling:
-        return Tiling(*(shape.rows // group for shape in self._shapes(group, head_size)))
+    def tile_tokens(self, group: int, head_size: int) -> tuple[int, int]:
+        short, long = self._shapes(group, head_size)
+        return short.rows // group, long.rows // group
 
-    def quantized_linear(self, weight: Quantized, bias: Tensor | None = None) -> Linear:
-        (outputs, inputs), group, coding = weight.codes.shape, weight.group, weight.coding
-        if group % _SMALLEST_DOT:
-            return super().quantized_linear(weight, bias)
-        codes = weight.codes[:, 0::2] | weight.codes[:, 1::2] << 4 if coding is Coding.INT4 else weight.codes
-        parts = [part.contiguous() for part in (codes, weight.scales, weight.zeros)]
+    def _quantized_linear(self, weight: Quantized, bias: Tensor | None) -> Linear:
+        if weight.group % _SMALLEST_DOT:
+            return super()._quantized_linear(weight, bias)
+        return _Product(weight, bias, 1)
 
-        def apply(x: Tensor) -> Tensor:
-            out = x.new_empty(len(x), outputs)
-            # Few rows are bound by memory, and narrow tiles keep more of the card reading.
-            rows, columns, depth = (16, 32, 256) if len(x) <= 32 else (128 // x.element_size() * 2, 64, 64)
-            quantized.multiply[cdiv(len(x), rows), cdiv(outputs, columns)](
-                *(
-                    out,
-                    x,
-                    *parts,
-                    bias,
-                    len(x),
-                    inputs,
-                    outputs,
-                    rows,
-                    columns,
-                    math.gcd(depth, group),
-                    group,
-                    int(coding),
-                ),
-                num_stages=3,
-            )
-            return out
+    def grouped_linear(self, weights: Sequence[Matrix]) -> GroupedLinear:
+        first = weights[0]
+        is_regular = isinstance(first, Tensor) or (first.order is None and first.group % _SMALLEST_DOT == 0)
+        if is_regular and all(joinable(first, weight) for weight in weights):
+            return _Product(joined(weights), None, len(weights))
+        self.capturable = False  # the host has to see which experts were chosen
+        return super().grouped_linear(weights)
 
-        return apply
-
-    def add_rms_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
+    def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         out = torch.empty_like(x)
         rows, size = x.shape
-        warps = 8 if size > 2048 else 4
-        pointwise.add_rms_norm[rows,](out, x, residual, norm.weight, norm.eps, size, _padded(size), num_warps=warps)
+        warps = 8 if size > 2048 else 4 if size > 256 else 1
+        pointwise.rms_norm[rows,](out, x, residual, norm.weight, norm.eps, size, _padded(size), num_warps=warps)
         return out
 
-    def gated_silu(self, gate_and_up: Tensor) -> Tensor:
-        rows, size, columns = gate_and_up.shape[0], gate_and_up.shape[1] // 2, 1024
-        out = gate_and_up.new_empty(rows, size)
-        pointwise.gated_silu[rows, cdiv(size, columns)](out, gate_and_up, size, columns)
+    def gate(self, gates: Tensor, x: Tensor, activation: Activation) -> Tensor:
+        out, (rows, size), columns = x.new_empty(x.shape), x.shape, 1024
+        pointwise.gate[rows, cdiv(size, columns)](
+            out, gates, x, gates.stride(0), x.stride(0), size, columns, int(activation)
+        )
         return out
 
-    def rope_and_store(
-        self, qkv: Tensor, rotations: Tensor, norms: tuple[Norm, Norm] | None, kv: Tensor, batch: PagedBatch
-    ) -> Tensor:
+    def rope_and_store(self, qkv: Tensor, rope: Rope, kv: Tensor, pages: Pages) -> Tensor:
         tokens, kv_heads, size = qkv.shape[0], kv.shape[1], kv.shape[-1]
-        group = qkv.shape[1] // (size * kv_heads) - 2
-        queries = qkv.new_empty(tokens, kv_heads * group, size)
+        queries, group = qkv.new_empty(tokens, rope.heads, size), rope.heads // kv_heads
         pointwise.rope_and_store[tokens, kv_heads](
-            queries,
-            qkv,
-            rotations,
-            *((norms[0].weight, norms[1].weight) if norms else (None, None)),
-            kv,
-            batch.positions,
-            batch.slots,
-            norms[0].eps if norms else 0.0,
+            *(queries, qkv, rope.rotations, *(norm and norm.weight for norm in rope.norms)),
+            *(kv if qkv.shape[1] > rope.heads * size else None, pages.positions, pages.slots, rope.eps),
+            STRIDE=qkv.stride(0),
             KV_HEADS=kv_heads,
             GROUP=group,
             GROUP_PADDED=next_power_of_2(group),
             SIZE=size,
             PADDED=_padded(size),
+            PAIRS=rope.rotations.shape[1] // 2,
+            DISTANCE=rope.distance,
             BLOCK_SIZE=BLOCK_SIZE,
-            num_warps=1,
+            num_warps=1 if group * size <= 1024 else 4,
         )
         return queries
 
-    def attention(self, queries: Tensor, kv: Tensor, batch: PagedBatch, scale: float) -> Tensor:
-        out, layout = torch.empty_like(queries), batch.layout
+    def delta_rule(self, x: Tensor, rule: DeltaRule, states: Tensor, runs: Runs) -> Tensor:
+        shape, *parameters = rule
+        out, heads = x.new_empty(len(x), shape.values), shape.value_heads
+        keys, values = _padded(shape.key_size), _padded(shape.value_size)
+        sizes, columns = {"SHAPE": tuple(shape), "KEY_PADDED": keys}, min(32, values)
+        programs = heads, cdiv(shape.value_size, columns)
+        shares = {"COLUMNS": columns, "SHARE": next_power_of_2(cdiv(shape.channels, math.prod(programs)))}
+        if short_runs := len(runs.runs) - runs.long_runs:
+            delta.step[short_runs, *programs](
+                out, x, *parameters, states, runs.runs, runs.chunks, runs.long_runs, **sizes, **shares
+            )
+        if runs.long_runs:
+            count, sizes = runs.long_chunks * heads, sizes | {"VALUE_PADDED": values, "CHUNK": self.chunk}
+            prepared = (
+                x.new_empty(count, 3, self.chunk, keys),
+                states.new_empty(count, self.chunk, values),
+                x.new_empty(count, self.chunk, self.chunk),
+                states.new_empty(count),
+            )
+            precision = "ieee" if x.dtype == torch.float32 else "tf32"
+            delta.prepare[runs.long_chunks, heads](
+                *prepared, x, *parameters, states, runs.chunks, PRECISION=precision, num_warps=8, **sizes
+            )
+            delta.scan[runs.long_runs, *programs](
+                out, *prepared, x, states, runs.runs, runs.chunks, num_stages=2, **sizes, **shares
+            )
+        return out
+
+    def attention(self, queries: Tensor, kv: Tensor, pages: Pages, scale: float, window: int = 0) -> Tensor:
+        out = torch.empty_like(queries)
         short, long = self._shapes(queries.shape[1] // kv.shape[1], kv.shape[-1])
-        first_long = layout.shared_tiles + layout.short_tiles
-        decoding = [(range(layout.shared_tiles, first_long), short), (range(layout.shared_tiles), long)]
-        self._attend(out, queries, kv, batch, scale, range(layout.short_tokens), decoding)
-        prefilling = [(range(first_long, len(batch.tiles)), long)]
-        self._attend(out, queries, kv, batch, scale, range(layout.short_tokens, layout.tokens), prefilling)
+        first_long = pages.shared_tiles + pages.short_tiles
+        decoding = [(range(pages.shared_tiles, first_long), short), (range(pages.shared_tiles), long)]
+        self._attend(out, queries, kv, pages, scale, window, range(pages.short_tokens), decoding)
+        prefilling = [(range(first_long, len(pages.tiles)), long)]
+        self._attend(out, queries, kv, pages, scale, window, range(pages.short_tokens, len(queries)), prefilling)
         return out.flatten(1)
 
     def _attend(
@@ -151,8 +188,9 @@ class GpuKernels(Kernels):
         out: Tensor,
         queries: Tensor,
         kv: Tensor,
-        batch: PagedBatch,
+        pages: Pages,
         scale: float,
+        window: int,
         tokens: range,
         launches: list[tuple[range, _Shape]],
     ) -> None:
@@ -169,8 +207,9 @@ class GpuKernels(Kernels):
             parts = log_totals.new_empty(len(log_totals), size)
         for number, (tiles, shape) in enumerate(launches):
             attention.attend[len(tiles), kv_heads, splits[number]](
-                *(out, parts, log_totals, queries, kv, batch.tiles, batch.blocks, batch.positions),
+                *(out, parts, log_totals, queries, kv, pages.tiles, pages.blocks, pages.positions),
                 *(tiles.start, tokens.start, sum(splits[:number]), sum(splits), scale * math.log2(math.e)),
+                WINDOW=window,
                 ROWS=shape.rows,
                 KEYS=shape.keys,
                 KV_HEADS=kv_heads,
@@ -184,8 +223,9 @@ class GpuKernels(Kernels):
         if parts is not None:
             tiles, shape = launches[0]
             attention.merge[len(tiles), min(len(tokens), shape.rows * kv_heads // heads), heads](
-                *(out, parts, log_totals, batch.tiles, tiles.start, tokens.start, splits[0], sum(splits)),
+                *(out, parts, log_totals, pages.tiles, tiles.start, tokens.start, splits[0], sum(splits)),
                 MAX_PARTS=_MAX_PARTS,
                 HEADS=heads,
+                num_warps=8 if size > 256 else 4,
                 **sizes,
             )

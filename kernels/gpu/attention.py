@@ -11,35 +11,37 @@ import triton.language as tl
 @triton.jit
 def _absorb(
     state: tl.tuple,
-    queries: tl.tensor,
-    pages: tl.tensor,
-    table: tl.tensor,
-    places: tl.tensor,
+    tile: tl.tuple,
     start: tl.tensor,
     stop: tl.tensor,
-    scale: tl.tensor,
-    CAUSAL: tl.constexpr,
+    MASKED: tl.constexpr,
+    WINDOW: tl.constexpr,
     KEYS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> tl.tuple:
-    """Take the keys from `start` to `stop` into the running softmax."""
+    """Take the keys from `start` to `stop` into the running softmax. Unless MASKED, every row sees them all."""
+    queries, pages, table, places, scale = tile
     sums, peak, total = state
     steps, columns = tl.arange(0, KEYS), tl.arange(0, PADDED)
     cells = steps[:, None] * SIZE + columns[None, :]
-    for offset in tl.range(start, stop, KEYS, num_stages=1 if CAUSAL else None):
+    for offset in tl.range(start, stop, KEYS, num_stages=1 if MASKED else None):
         block = tl.load(table + offset // BLOCK_SIZE).to(tl.int64)
         page = pages + (block * KV_HEADS * 2 * BLOCK_SIZE + offset % BLOCK_SIZE) * SIZE
         real = columns[None, :] < SIZE
-        if CAUSAL:
+        if MASKED:
             # Past the sequence's end lies whatever the block's last owner left, NaN included.
             real = real & (offset + steps[:, None] < stop)
         keys = tl.load(page + cells, real, other=0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        if CAUSAL:
-            scores = tl.where(offset + steps[None, :] <= places[:, None], scores, float("-inf"))
+        if MASKED:
+            ages = places[:, None] - (offset + steps[None, :])
+            visible = ages >= 0
+            if WINDOW > 0:
+                visible &= ages < WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - higher[:, None])
         shrink = tl.exp2(peak - higher)
@@ -64,6 +66,7 @@ def attend(
     first_part: tl.tensor,
     part_count: tl.tensor,
     scale: tl.tensor,
+    WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -89,22 +92,25 @@ def attend(
         own = tl.load(queries + corner + cells, real, other=0.0)
         places = tl.load(positions + first + rows // GROUP, used, other=0)
 
+        earliest, latest = tl.load(positions + first), tl.load(positions + first + count - 1)
         begin, prefix = tl.load(tile + 3), tl.load(tile + 4)
-        end = tl.where(prefix > 0, prefix, tl.load(positions + first + count - 1) + 1)
+        if WINDOW > 0:
+            begin = tl.maximum(earliest + 1 - WINDOW, 0) // KEYS * KEYS
+        end = tl.where(prefix > 0, prefix, latest + 1)
         share = tl.cdiv(end - begin, tl.num_programs(2) * KEYS) * KEYS
         start = begin + split * share
         stop = tl.minimum(end, start + share)
-        # Every row sees all the keys before `diagonal`, so those need no mask.
-        diagonal = tl.maximum(start, tl.minimum(stop, tl.load(positions + first) + 1) // KEYS * KEYS)
 
-        pages = kv + head * 2 * BLOCK_SIZE * SIZE
+        work = own, kv + head * 2 * BLOCK_SIZE * SIZE, table, places, scale
         state = tl.zeros((ROWS, PADDED), tl.float32), tl.full((ROWS,), -1e20, tl.float32), tl.zeros((ROWS,), tl.float32)
-        state = _absorb(
-            state, own, pages, table, places, start, diagonal, scale, False, KEYS, KV_HEADS, SIZE, PADDED, BLOCK_SIZE
-        )
-        state = _absorb(
-            state, own, pages, table, places, diagonal, stop, scale, True, KEYS, KV_HEADS, SIZE, PADDED, BLOCK_SIZE
-        )
+        # Masks are needed only before the `edge` of the last row's window, and from the `diagonal` on.
+        if WINDOW > 0:
+            edge = tl.maximum(start, tl.minimum(stop, tl.cdiv(tl.maximum(latest + 1 - WINDOW, 0), KEYS) * KEYS))
+            state = _absorb(state, work, start, edge, True, WINDOW, KEYS, KV_HEADS, SIZE, PADDED, BLOCK_SIZE)
+            start = edge
+        diagonal = tl.maximum(start, tl.minimum(stop, earliest + 1) // KEYS * KEYS)
+        state = _absorb(state, work, start, diagonal, False, 0, KEYS, KV_HEADS, SIZE, PADDED, BLOCK_SIZE)
+        state = _absorb(state, work, diagonal, stop, True, 0, KEYS, KV_HEADS, SIZE, PADDED, BLOCK_SIZE)
         sums, peak, total = state
 
         total = tl.maximum(total, 1e-30, propagate_nan=tl.PropagateNan.ALL)  # a split may hold no key that a row sees

@@ -1,26 +1,27 @@
 """Plain torch: the specification of each operation, and the path for devices that have no kernels."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hotzone.kernels.batch import BLOCK_SIZE, NO_SLOT, SHORT_SPAN, PagedBatch, Tiling
-from hotzone.kernels.quantized import Quantized
+from hotzone.kernels.batch import BLOCK_SIZE, NO_SLOT, SHORT_SPAN, Pages, Runs
+from hotzone.kernels.parameters import Activation, DeltaRule, GroupedLinear, Linear, Norm, Rope
+from hotzone.kernels.quantized import Matrix, Quantized
+from hotzone.kernels.reference import delta
 
-Linear: TypeAlias = Callable[[Tensor], Tensor]
+_ACTIVATIONS: dict[Activation, Linear] = {
+    Activation.SILU: functional.silu,
+    Activation.GELU: partial(functional.gelu, approximate="tanh"),
+    Activation.SIGMOID: torch.sigmoid,
+}
 
 
-class Norm(NamedTuple):
-    weight: Tensor
-    eps: float
-
-
-def rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    return functional.rms_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.eps)
+def _normalised(x: Tensor, norm: Norm | None) -> Tensor:
+    return functional.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.eps) if norm else x.float()
 
 
 class Kernels:
@@ -32,74 +33,103 @@ class Kernels:
 
     capturable = False
     """Whether a forward pass never waits for the device, so that a graph can record it."""
+    chunk = 64
+    """The most tokens that `delta_rule` takes in a chunk."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
 
-    def tiling(self, group: int, head_size: int) -> Tiling:
-        """How many tokens `attention` takes in a tile, when `group` query heads share a KV head."""
-        return Tiling(short=SHORT_SPAN, long=512)
+    def tile_tokens(self, group: int, head_size: int) -> tuple[int, int]:
+        """The most that `attention` takes in a short tile and in a long one, when `group` heads share a KV head."""
+        return SHORT_SPAN, 512
 
-    def zeros(self, *shape: int) -> Tensor:
+    def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Memory for something large that stays, such as the KV pool."""
-        return torch.zeros(shape, dtype=self.dtype, device=self.device)
+        return torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)
 
     def erase_after(self, blocks: Tensor, tokens: int) -> None:
-        """Zero the states of all but the first `tokens` tokens."""
+        """Zero the keys and values of all but the first `tokens` tokens."""
         blocks[..., tokens:, :] = 0
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """`x @ weight.T + bias`, with the weight laid out once for this device."""
+    def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
+        """`x @ weight.T + bias`, with the weight laid out once for this device. A quantised one stays so."""
+        if isinstance(weight, Tensor):
+            return self._plain_linear(weight, bias)
+        product, order = self._quantized_linear(weight._replace(order=None), bias), weight.order
+        return product if order is None else lambda x: product(x.index_select(1, order))
+
+    def _plain_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return partial(functional.linear, weight=weight, bias=bias)
 
-    def quantized_linear(self, weight: Quantized, bias: Tensor | None = None) -> Linear:
-        """The same, for a weight that stays quantised in memory."""
+    def _quantized_linear(self, weight: Quantized, bias: Tensor | None) -> Linear:
         return lambda x: functional.linear(x, weight.values().to(x.dtype), bias)
 
-    def add_rms_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
-        """Add `x` to the float32 `residual` in place, and return the sum normalised."""
-        return rms_norm(residual.add_(x), norm).to(x.dtype)
+    def tied(self, weight: Tensor) -> tuple[Linear, Linear]:
+        """The lookup of a weight's rows and the product with it, from one copy of it if that can be."""
+        return partial(weight.index_select, 0), self.linear(weight)
 
-    def gated_silu(self, gate_and_up: Tensor) -> Tensor:
-        gate, up = gate_and_up.float().chunk(2, dim=-1)
-        return (functional.silu(gate) * up).to(gate_and_up.dtype)
+    def grouped_linear(self, weights: Sequence[Matrix]) -> GroupedLinear:
+        """Each expert's rows times that expert's weight."""
+        products = [self.linear(weight) for weight in weights]
 
-    def rope_and_store(
-        self, qkv: Tensor, rotations: Tensor, norms: tuple[Norm, Norm] | None, kv: Tensor, batch: PagedBatch
-    ) -> Tensor:
+        def apply(x: Tensor, starts: Tensor) -> Tensor:
+            parts = zip(products, pairwise(starts.tolist()), strict=True)
+            return torch.cat([product(x[start:stop]) for product, (start, stop) in parts if start < stop])
+
+        return apply
+
+    def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        """With a float32 `residual`, `x` is first added to it in place, and the sum is what is normalised."""
+        return _normalised(x if residual is None else residual.add_(x), norm).to(x.dtype)
+
+    def gate(self, gates: Tensor, x: Tensor, activation: Activation) -> Tensor:
+        """`activation(gates) * x`. Either may be some columns of a wider tensor."""
+        return (_ACTIVATIONS[activation](gates.float()) * x).to(x.dtype)
+
+    def rope_and_store(self, qkv: Tensor, rope: Rope, kv: Tensor, pages: Pages) -> Tensor:
         """Rotate queries and keys, store keys and values, and return the queries as `[tokens, heads, head size]`.
 
-        Row `p` of the float32 `rotations` holds position p's cosines, then its sines. `norms` are
-        applied to each query and key head first.
+        `qkv` may be some columns of a wider tensor. In a layer that reads another's `kv`, it is queries alone.
         """
-        kv_heads, head_size = kv.shape[1], kv.shape[-1]
-        heads = qkv.unflatten(1, (-1, head_size))
-        queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-        cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
+        heads = qkv.unflatten(1, (-1, kv.shape[-1]))
+        cos, sin = rope.rotations[pages.positions, None].chunk(2, dim=-1)
 
-        def rotate(x: Tensor, norm: Norm | None) -> Tensor:
-            low, high = (rms_norm(x, norm) if norm else x.float()).chunk(2, dim=-1)
-            return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1).to(qkv.dtype)
+        def rotated(x: Tensor, norm: Norm | None) -> Tensor:
+            x = _normalised(x, norm).clone()
+            low, high = (x.narrow(-1, start, cos.shape[-1]) for start in (0, rope.distance))
+            low[:], high[:] = low * cos - high * sin, high * cos + low * sin
+            return x
 
-        query_norm, key_norm = norms or (None, None)
-        real = batch.slots != NO_SLOT
-        slots = batch.slots[real]
-        kv[slots // BLOCK_SIZE, :, :, slots % BLOCK_SIZE] = torch.stack((rotate(keys, key_norm), values), dim=2)[real]
-        return rotate(queries, query_norm)
+        if heads.shape[1] > rope.heads:
+            keys, values = heads[:, rope.heads :].chunk(2, dim=1)
+            both = torch.stack((rotated(keys, rope.key_norm), _normalised(values, rope.value_norm)), dim=2)
+            real = pages.slots != NO_SLOT
+            slots = pages.slots[real]
+            kv[slots // BLOCK_SIZE, :, :, slots % BLOCK_SIZE] = both[real].to(kv.dtype)
+        return rotated(heads[:, : rope.heads], rope.query_norm).to(qkv.dtype)
 
-    def attention(self, queries: Tensor, kv: Tensor, batch: PagedBatch, scale: float) -> Tensor:
-        """Causal attention of each token over its own sequence, as `[tokens, heads * head size]`."""
+    def attention(self, queries: Tensor, kv: Tensor, pages: Pages, scale: float, window: int = 0) -> Tensor:
+        """Of each token over its own sequence, or the last `window` tokens of it, as `[tokens, heads * head size]`."""
         out = torch.empty_like(queries)
-        for first, count, table, _, _ in batch.tiles[batch.layout.shared_tiles :].tolist():
+        for first, count, table, _, _ in pages.tiles[pages.shared_tiles :].tolist():
             if not count:
                 continue
             rows = slice(first, first + count)
-            length = int(batch.positions[rows][-1]) + 1
-            blocks = batch.blocks[table : table + -(-length // BLOCK_SIZE)]
-            keys, values = kv[blocks].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length].float()
-            visible = torch.arange(length, device=kv.device) <= batch.positions[rows, None]
+            own = pages.positions[rows, None]
+            stop = int(own[-1]) + 1
+            places = torch.arange(max(0, int(own[0]) + 1 - (window or stop)), stop, device=kv.device)
+            states = kv[pages.blocks[table + places // BLOCK_SIZE], :, :, places % BLOCK_SIZE]
+            keys, values = states.permute(2, 1, 0, 3).float()
+            visible = (places <= own) & (places > own - (window or stop))
             out[rows] = functional.scaled_dot_product_attention(
                 queries[rows].transpose(0, 1).float(), keys, values, visible, scale=scale, enable_gqa=True
             ).transpose(0, 1)
         return out.flatten(1)
+
+    def delta_rule(self, x: Tensor, rule: DeltaRule, states: Tensor, runs: Runs) -> Tensor:
+        """A gated DeltaNet's convolution and recurrence, as `[tokens, value heads * value size]`.
+
+        `states` is float32, `[slots, state size]`. No slot is both read and written in one step.
+        """
+        return delta.delta_rule(x, rule, states, runs)

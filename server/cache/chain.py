@@ -30,6 +30,8 @@ def root_key(model_identity: str, scope: Scope) -> bytes:
 def common_tokens(first: bytes, second: bytes) -> int:
     """The length of the common prefix of two runs of packed tokens."""
     length = min(len(first), len(second)) // TOKEN_BYTES
+    if first == second:
+        return length
     differing = np.flatnonzero(np.frombuffer(first, np.uint32, length) != np.frombuffer(second, np.uint32, length))
     return int(differing[0]) if len(differing) else length
 
@@ -42,11 +44,19 @@ class Chain:
         self.scope = scope
         self.lifetimes: Mapping[int, int] = {}
         """By seconds: how many of the leading tokens are last in line for eviction for that long."""
+        self.resume_points: set[int] = set()
+        """Where later requests are expected to resume. Only there is a window or a recurrent state worth keeping."""
+        self.forks: set[int] = set()
+        """Those of them where two chains have parted."""
         self._block_size = block_size
         self._keys = [root]
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def fork_at(self, position: int) -> None:
+        self.forks.add(position)
+        self.resume_points.add(position)
 
     def block(self, index: int, limit: int) -> bytes:
         """The packed tokens of one block, as far as position `limit`."""

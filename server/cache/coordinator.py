@@ -1,41 +1,24 @@
 """The cache as the scheduler sees it: every kind of layer state, kept in step."""
 
+import math
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import Any, NamedTuple
 
 from hotzone.server.cache.chain import Chain, Scope, root_key
+from hotzone.server.cache.keeper import Keeper
+from hotzone.server.cache.tiers import Piece
 
 
-class StateKeeper(Protocol):
-    """Keeps one kind of layer state: KV for all tokens, KV for a window, or snapshots of a recurrence."""
-
-    def resumable(self, chain: Chain, limit: int) -> int:
-        """The longest prefix, of at most `limit` tokens, that this kind can resume from.
-
-        A shorter prefix need not be resumable too: a snapshot serves only its own position.
-        """
-
-    def can_open(self, chain: Chain, start: int) -> bool:
-        """Whether there is room for the chain's tokens, resuming from `start`."""
-
-    def open(self, chain: Chain, start: int) -> None:
-        """Hold the states before `start`, and room for the rest."""
-
-    def extend(self, chain: Chain, length: int) -> bool:
-        """Make room for `length` tokens, if there is any to be had."""
-
-    def publish(self, chain: Chain, length: int) -> None:
-        """The states of the first `length` tokens are written, and others may reuse them."""
-
-    def close(self, chain: Chain) -> None:
-        """Stop holding the chain's states. They stay cached until their room is needed."""
-
-    def clear(self, api_key: str | None) -> None:
-        """Forget all of one key's states, with those that its open chains go on to write."""
+class Opening(NamedTuple):
+    resident: int
+    """The tokens that could be reused from the device alone."""
+    start: int
+    """Those that can once the pieces have arrived."""
+    pieces: list[Piece]
 
 
 class KVCache:
-    def __init__(self, keepers: Sequence[StateKeeper], block_size: int, model_identity: str = "") -> None:
+    def __init__(self, keepers: Sequence[Keeper[Any]], block_size: int, model_identity: str = "") -> None:
         self._keepers = keepers
         self._block_size = block_size
         self._model_identity = model_identity
@@ -43,22 +26,39 @@ class KVCache:
     def chain(self, tokens: Iterable[int], scope: Scope) -> Chain:
         return Chain(tokens, root_key(self._model_identity, scope), self._block_size, scope)
 
-    def resumable(self, chain: Chain, limit: int) -> int:
+    def resumable(self, chain: Chain, limit: int, *, below: bool = False) -> int:
         """The longest prefix that every kind of layer can resume from. Asking changes nothing."""
         while True:
-            lengths = {keeper.resumable(chain, limit) for keeper in self._keepers}
+            lengths = {keeper.resumable(chain, limit, below=below) for keeper in self._keepers}
             limit = min(lengths)
             if len(lengths) == 1:
                 return limit
 
-    def open(self, chain: Chain, limit: int) -> int | None:
-        """Reuse at most `limit` tokens and reserve room for the rest. Returns how many, or None if there is no room."""
-        start = self.resumable(chain, limit)
-        if not all(keeper.can_open(chain, start) for keeper in self._keepers):
+    def open(self, chain: Chain, limit: int, seconds_per_token: float = math.inf) -> Opening | None:
+        """Reuse at most `limit` tokens and reserve room to go on. None if there is no room."""
+        resident = start = self.resumable(chain, limit)
+        if not self._can_open(chain, resident):
             return None
-        for keeper in self._keepers:
-            keeper.open(chain, start)
-        return start
+        if any(keeper.tiers.tiers for keeper in self._keepers):
+            further = self.resumable(chain, limit, below=True)
+            if further > resident and self._fetching_pays(chain, further, (further - resident) * seconds_per_token):
+                start = further
+        # Where this chain leaves one that was seen before, another may well leave it too.
+        if len(self._keepers) > 1 and (seen := max(one.resumable(chain, limit) for one in self._keepers)) > start:
+            chain.fork_at(seen)
+        chain.resume_points.add(start)
+        return Opening(resident, start, [piece for keeper in self._keepers for piece in keeper.open(chain, start)])
+
+    def _can_open(self, chain: Chain, start: int) -> bool:
+        return all(keeper.can_open(chain, start) for keeper in self._keepers)
+
+    def _fetching_pays(self, chain: Chain, start: int, seconds_saved: float) -> bool:
+        tiers = [found.tier for keeper in self._keepers for found in keeper.needed(chain, start) if found.tier]
+        if sum(tier.seconds_per_block for tier in tiers) <= seconds_saved:
+            return self._can_open(chain, start)
+        for tier in set(tiers):
+            tier.timed(0)  # or one slow moment would rule it out for good
+        return False
 
     def extend(self, chain: Chain, length: int) -> bool:
         return all(keeper.extend(chain, length) for keeper in self._keepers)

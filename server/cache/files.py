@@ -19,7 +19,9 @@ VERSION = "1"
 SUFFIX = ".safetensors"
 _UNFINISHED = ".part"
 _LOCK = "lock"
-BLOCKS, RECORDS = f"blocks-v{VERSION}", f"records-v{VERSION}"
+BLOCKS, WINDOWS, SNAPSHOTS, RECORDS = _FOLDERS = [
+    f"{name}-v{VERSION}" for name in ("blocks", "windows", "snapshots", "records")
+]
 
 Bytes = NDArray[np.uint8]
 
@@ -35,7 +37,7 @@ class CacheDirectory:
         """Raises BlockingIOError if another process holds it."""
         self.path = path
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if {entry.name for entry in path.iterdir()} <= {_LOCK, BLOCKS, RECORDS}:  # not a folder that has other uses
+        if {entry.name for entry in path.iterdir()} <= {_LOCK, *_FOLDERS}:  # not a folder that has other uses
             path.chmod(0o700)
         self._lock = os.open(path / _LOCK, os.O_CREAT | os.O_RDWR, 0o600)
         try:
@@ -43,7 +45,7 @@ class CacheDirectory:
         except OSError:
             self.close()
             raise
-        for name in (BLOCKS, RECORDS):
+        for name in _FOLDERS:
             (path / name).mkdir(mode=0o700, exist_ok=True)
             for leftover in (path / name).glob(f"*{_UNFINISHED}"):
                 leftover.unlink()

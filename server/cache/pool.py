@@ -9,6 +9,8 @@ from operator import attrgetter
 
 from hotzone.server.cache.chain import Scope, common_tokens
 
+EXPENDABLE = -1
+"""The lifetime of a block that is first in line for eviction, and that no lower tier takes."""
 _by_tokens = attrgetter("tokens")
 
 
@@ -26,6 +28,12 @@ class Block:
     used_at: float = 0.0
     lifetime: int = 0
     """For this many seconds after each use, it is last in line for eviction."""
+    at_fork: bool = False
+    """It serves a place where two chains have parted, so it is never expendable."""
+
+    @property
+    def api_key(self) -> str | None:
+        return self.scope.api_key if self.scope else None
 
     def belongs_to(self, api_key: str | None) -> bool:
         return self.scope is not None and self.scope.api_key == api_key
@@ -39,6 +47,7 @@ class BlockPool:
     def __init__(self, size: int, clock: Callable[[], float] = time.time) -> None:
         self.blocks = [Block(number) for number in range(size)]
         self.evictions: Counter[str | None] = Counter()  # by API key
+        self.cached_by: Counter[str | None] = Counter()  # blocks that are published but unused, by API key
         self.on_evict: Callable[[Block], None] = _ignore
         self.on_forget: Callable[[Block], None] = _ignore
         self._clock = clock
@@ -59,6 +68,9 @@ class BlockPool:
     def find(self, key: bytes) -> Block | None:
         return self._by_key.get(key)
 
+    def children(self, parent: bytes) -> list[Block]:
+        return self._children.get(parent, [])
+
     def closest(self, parent: bytes, tokens: bytes) -> tuple[Block | None, int]:
         """The child of `parent` that starts with the most of `tokens`, and how many that is."""
         matches = [(block, common_tokens(block.tokens, tokens)) for block in self._neighbours(parent, tokens)]
@@ -66,7 +78,7 @@ class BlockPool:
 
     def _neighbours(self, parent: bytes, tokens: bytes) -> list[Block]:
         """In sorted order, the longest common prefix is with one of these."""
-        children = self._children.get(parent, [])
+        children = self.children(parent)
         place = bisect_left(children, tokens, key=_by_tokens)
         return children[max(0, place - 1) : place + 1]
 
@@ -74,24 +86,26 @@ class BlockPool:
         if not self._free:
             self.evict()
         block = self._free.pop()
-        block.users, block.lifetime = 1, 0
+        block.users, block.lifetime, block.at_fork = 1, 0, False
         return block
 
     def evict(self) -> None:
         now = self._clock()
 
         def place_in_line(block: Block) -> float:
+            if block.lifetime == EXPENDABLE:
+                return 0
             deadline = block.used_at + block.lifetime
             return deadline if deadline > now else block.used_at
 
         victim = min((next(iter(queue)) for _, queue in sorted(self._idle.items()) if queue), key=place_in_line)
-        self.evictions[victim.scope.api_key if victim.scope else None] += 1
+        self.evictions[victim.api_key] += 1
         self.on_evict(victim)
         self.forget(victim)
 
     def acquire(self, block: Block) -> Block:
         if not block.users:
-            del self._idle[block.lifetime][block]
+            self._leave_line(block)
             if block.lifetime and block.used_at + block.lifetime <= self._clock():
                 block.lifetime = 0
         block.users += 1
@@ -104,14 +118,20 @@ class BlockPool:
             return
         if block.tokens:
             self._idle.setdefault(block.lifetime, OrderedDict())[block] = None
+            self.cached_by[block.api_key] += 1
         else:
             self._free.append(block)
+
+    def _leave_line(self, block: Block) -> None:
+        del self._idle[block.lifetime][block]
+        self.cached_by[block.api_key] -= 1
 
     def publish(self, block: Block, scope: Scope | None, parent: bytes, tokens: bytes, key: bytes | None) -> None:
         """Say what a block in use now holds. It replaces an unused block that holds only the start of that."""
         self.forget(block)
         for other in self._neighbours(parent, tokens):
             if not other.users and tokens.startswith(other.tokens):
+                block.at_fork |= other.at_fork
                 self.forget(other)
         block.scope, block.parent, block.tokens, block.key = scope, parent, tokens, key
         insort(self._children.setdefault(parent, []), block, key=_by_tokens)
@@ -129,10 +149,10 @@ class BlockPool:
             del self._children[block.parent]
         if block.key is not None:
             del self._by_key[block.key]
-        block.scope, block.parent, block.tokens, block.key = None, b"", b"", None
         if not block.users:
-            del self._idle[block.lifetime][block]
+            self._leave_line(block)
             self._free.append(block)
+        block.scope, block.parent, block.tokens, block.key = None, b"", b"", None
 
     def clear(self, api_key: str | None) -> None:
         for block in self.blocks:

@@ -10,8 +10,7 @@ from concurrent.futures import Future
 from copy import copy
 from typing import NamedTuple, TypeAlias
 
-from hotzone.server.cache.chain import Chain
-from hotzone.server.cache.pool import Block, BlockPool
+from hotzone.server.cache.pool import EXPENDABLE, Block, BlockPool
 
 Arrival: TypeAlias = Callable[[int], None]
 """Writes fetched states into the device's block of that number."""
@@ -72,8 +71,8 @@ class Tier(ABC):
 class Piece(NamedTuple):
     tier: Tier
     block: Block
-    end: int
-    """The length of the chain's prefix that is there once it has arrived."""
+    target: int
+    """Its block on the device."""
 
 
 class Restore:
@@ -81,15 +80,16 @@ class Restore:
 
     _FETCHED_AHEAD = 8
 
-    def __init__(self, pieces: Iterable[Piece]) -> None:
-        self.pieces = deque(pieces)
+    def __init__(self, pieces: Iterable[Piece], end: int) -> None:
+        """With them all, the chain can go on from `end`."""
+        self.pieces, self.end, self.lost = deque(pieces), end, False
         self._fetches: deque[Future[Arrival]] = deque()
         for tier, block, _ in self.pieces:
             tier.pool.acquire(block)
-        self._held = list(self.pieces)
+        self.held = list(self.pieces)
 
     def next_arrived(self) -> tuple[Piece, Arrival] | None:
-        """If a piece is lost, so is the use of all after it, and `pieces` is emptied."""
+        """If a piece is lost, so is the use of the others, and `pieces` is emptied."""
         while len(self._fetches) < min(self._FETCHED_AHEAD, len(self.pieces)):
             tier, block, _ = self.pieces[len(self._fetches)]
             self._fetches.append(tier.fetch(block))
@@ -99,36 +99,33 @@ class Restore:
         if fetch.exception() or not piece.block.tokens:  # damaged, or cleared meanwhile
             piece.tier.pool.forget(piece.block)
             self.pieces.clear()
+            self.lost = True
             return None
         return piece, fetch.result()
 
     def close(self) -> None:
         for fetch in self._fetches:
             fetch.cancel()
-        for piece in reversed(self._held):
+        for piece in reversed(self.held):
             piece.tier.pool.release(piece.block)
 
 
 class Tiers:
-    def __init__(self, device: BlockPool, tiers: Sequence[Tier], block_size: int) -> None:
+    """Those below one pool."""
+
+    def __init__(self, device: BlockPool, tiers: Sequence[Tier]) -> None:
         self.tiers = tiers
-        self._block_size = block_size
-        device.on_evict = lambda block: self._note([block], writing_through=False)
+        device.on_evict = lambda block: self._note(block, writing_through=False)
 
-    @property
-    def busy(self) -> bool:
-        return any(tier.due for tier in self.tiers)
+    def released(self, block: Block) -> None:
+        """A request has let go of this block of the device."""
+        self._note(block, writing_through=True)
 
-    def released(self, blocks: Sequence[Block]) -> None:
-        """A request has let go of these blocks of the device, tail first."""
-        self._note(blocks, writing_through=True)
-
-    def _note(self, blocks: Sequence[Block], *, writing_through: bool) -> None:
+    def _note(self, block: Block, *, writing_through: bool) -> None:
         for tier in self.tiers:
-            for block in blocks if tier.writes_through == writing_through else ():
-                if block.tokens:
-                    tier.due.pop(block.number, None)
-                    tier.due[block.number] = copy(block)
+            if tier.writes_through == writing_through and block.tokens and block.lifetime != EXPENDABLE:
+                tier.due.pop(block.number, None)
+                tier.due[block.number] = copy(block)
 
     def before_writing(self, numbers: Collection[int]) -> None:
         """These blocks of the device are about to be overwritten."""
@@ -142,25 +139,6 @@ class Tiers:
             while tier.due and left and tier.ready:
                 number = next(iter(tier.due))
                 left -= tier.take(number, tier.due.pop(number))
-
-    def continuation(
-        self, chain: Chain, start: int, limit: int, seconds_per_token: float = float("inf")
-    ) -> list[Piece]:
-        """What the tiers hold of the chain from `start` on, as far as fetching it beats computing it."""
-        pieces = []
-        while self.tiers and start < limit:
-            index = start // self._block_size
-            found = [(tier, *tier.pool.closest(chain.key(index), chain.block(index, limit))) for tier in self.tiers]
-            tier, block, matched = max(found, key=lambda one: one[2])
-            end = index * self._block_size + matched
-            if block is None or end <= start:
-                break
-            if tier.seconds_per_block > seconds_per_token * self._block_size:
-                tier.timed(0)  # or one slow moment would rule it out for good
-                break
-            pieces.append(Piece(tier, block, end))
-            start = end if matched == self._block_size else limit
-        return pieces
 
     def clear(self, api_key: str | None) -> None:
         for tier in self.tiers:

@@ -3,7 +3,9 @@
 import sys
 from array import array
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from hotzone.compression.conversation import Conversation, Message, Tool
@@ -13,6 +15,9 @@ from hotzone.server.chat import replies
 from hotzone.server.chat.markers import unescape
 from hotzone.server.chat.replies import Generated, Splicer
 from hotzone.server.chat.template import ChatTemplate, Ending
+from hotzone.server.engine.request import RequestError
+
+_QUESTION = Message("user", "?")
 
 
 class Prompt(NamedTuple):
@@ -68,8 +73,25 @@ class Prompter:
         """How many of the prompt's tokens its first messages take, with the tools."""
         if messages >= len(conversation.messages):
             return sys.maxsize  # and the reply too
-        start = replace(conversation, messages=(*conversation.messages[:messages], Message("user", "?")))
-        return common_tokens(self(start).tokens.tobytes(), self(conversation).tokens.tobytes())
+        return self._kept(conversation, (*conversation.messages[:messages], _QUESTION))
+
+    def resume_points(self, conversation: Conversation) -> tuple[int, ...]:
+        """Where the tools and system prompt end, and the last token that the template keeps once the user speaks.
+
+        Many templates drop the reasoning of earlier replies then.
+        """
+        messages, points = conversation.messages, []
+        leading = tuple(takewhile(lambda message: message.role == "system", messages))
+        futures = [(*messages, Message("assistant", "?"), _QUESTION)]
+        for future in futures + [(*leading, _QUESTION)] * bool(leading or self.tools):
+            with suppress(RequestError):  # a future that the template refuses will not come
+                points.append(self._kept(conversation, future))
+        return tuple(points)
+
+    def _kept(self, conversation: Conversation, messages: tuple[Message, ...]) -> int:
+        """How many of the prompt's tokens also start the prompt for these messages."""
+        other = self(replace(conversation, messages=messages))
+        return common_tokens(other.tokens.tobytes(), self(conversation).tokens.tobytes())
 
     def _encode(self, rendered: str, first: bool) -> "array[int]":
         return self.template.markers.encode(rendered, lambda text, leading: self._encode_text(text, first and leading))

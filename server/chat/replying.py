@@ -84,6 +84,7 @@ class Voice:
             grammar,
             spellings,
             lifetimes,
+            turn.resume_points,
         )
         self.engine.check(request)
         return request, syntax

@@ -1,5 +1,6 @@
 """How a turn fared in the cache, and why."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -34,7 +35,7 @@ class Report:
     miss: Miss | None
 
 
-def report(turn: Turn, finish: Finish, token_bytes: int) -> Report:
+def report(turn: Turn, finish: Finish, state_bytes: Callable[[int], int]) -> Report:
     """`finish` holds the engine's counts for the turn's prompt."""
     previous, reused = turn.previous, finish.reused_tokens
     hot = min(_hot_tokens(turn, previous), finish.prompt_tokens - 1) if previous else 0
@@ -50,7 +51,7 @@ def report(turn: Turn, finish: Finish, token_bytes: int) -> Report:
         finish.prompt_tokens,
         hot,
         reused,
-        reused * token_bytes,
+        state_bytes(reused),
         computed,
         round(1000 * finish.prefill_seconds, 1),
         miss,

@@ -65,7 +65,9 @@ class Chat:
         previous = history.previous_turn(outline, records)
         ttl = self.engine.settings.cache_ttl
         expired = bool(ttl and previous and time.time() > previous.ended_at + ttl)
-        return Turn(request, plan, prompter, prompt, plain, outline, previous, expired)
+        needs_points = not (read_only or self.engine.resumes_anywhere)
+        points = prompter.resume_points(plan.compressed.conversation) if needs_points else ()
+        return Turn(request, plan, prompter, prompt, plain, outline, previous, expired, points)
 
     def run(self, turn: Turn) -> AsyncGenerator[Event, None]:
         """A turn that cannot be served is refused here, before the first event is asked for."""
@@ -112,8 +114,7 @@ class Chat:
             computed = last.prompt_tokens + min(len(reply.rounds[-1].tokens), max(0, last.generated_tokens - 1))
             finalize().replies[meaning] = computed - len(turn.prompt.tokens)
         history.remember(replace(finalize(), ended_at=time.time()), turn.previous, turn.prompter.records)
-        token_bytes = self.engine.block_bytes // self.engine.block_size
-        yield Reported(await asyncio.to_thread(report, turn, choices[0].finishes[0], token_bytes))
+        yield Reported(await asyncio.to_thread(report, turn, choices[0].finishes[0], self.engine.state_bytes))
 
     def _finalize(self, turn: Turn) -> history.PastTurn:
         """Once the prompt is computed, even if the client then leaves."""

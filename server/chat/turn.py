@@ -57,6 +57,7 @@ class Turn:
     previous: PastTurn | None
     expired: bool
     """Whether the previous turn is longer ago than the cache keeps anything."""
+    resume_points: tuple[int, ...]
 
     @property
     def retrieves(self) -> bool:

@@ -8,22 +8,18 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from hotzone.server.sizes import parse_size
 
-def parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
-    if not match:
-        raise typer.BadParameter(f"{text!r} is not a size such as 512MB or 4GiB")
-    number, unit, binary = match.groups()
-    return int(float(number) * (1024 if binary else 1000) ** (" kmgt".index(unit or " ")))
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
 
 
 def size(about: str) -> Any:
-    return typer.Option(parser=parse_size, metavar="SIZE", help=about)
-
-
-def format_size(size: float) -> str:
-    power = min(4, max(0, int(size).bit_length() - 1) // 10)
-    return f"{size / 1024**power:.{1 if power else 0}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+    return typer.Option(parser=_size, metavar="SIZE", help=about)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ import typer
 from hotzone.compression.session import Mode
 from hotzone.server.cli import options
 from hotzone.server.engine.settings import DEFAULT_MODEL, EngineSettings
+from hotzone.server.sizes import format_size
 
 if TYPE_CHECKING:
     from hotzone.server.measure.players import Player
@@ -25,7 +26,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "reused_tokens": ("Reused", "{:,}".format),
     "computed_tokens": ("Computed", "{:,}".format),
     "preservation": ("Hot zone", "{:.1%}".format),
-    "reused_bytes": ("KV reused", options.format_size),
+    "reused_bytes": ("KV reused", format_size),
     "prefill_seconds": ("Prefill s", "{:.2f}".format),
     "recall": ("Recall", "{:.1%}".format),
     "nll_per_token": ("NLL/token", "{:.4f}".format),

@@ -11,6 +11,7 @@ import typer
 from hotzone.compression.session import Mode
 from hotzone.server.cli import options
 from hotzone.server.engine.settings import DEFAULT_MODEL, EngineSettings
+from hotzone.server.sizes import format_size
 
 
 def serve(
@@ -99,7 +100,7 @@ def serve(
     typer.echo(
         f"Model     {name}, on {engine.device} in {str(engine.dtype).removeprefix('torch.')}\n"
         f"Context   {engine.context:,} tokens\n"
-        f"KV pool   {blocks * engine.block_size:,} tokens in {options.format_size(blocks * engine.block_bytes)}\n"
+        f"KV pool   {blocks * engine.block_size:,} tokens in {format_size(blocks * engine.block_bytes)}\n"
         f"API       {url}/v1",
         err=True,
     )

@@ -1,7 +1,6 @@
 """One step of the engine: schedule, run the model, sample, and hand out the results."""
 
 import logging
-import math
 import threading
 import time
 from collections.abc import Collection, Iterable
@@ -9,25 +8,19 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerFast
 
-from hotzone.kernels.batch import Span
 from hotzone.models.tokenizer import TokenBytes
 from hotzone.server.engine import sampler
-from hotzone.server.engine.costs import CostMeter
 from hotzone.server.engine.disk_tier import Disk
 from hotzone.server.engine.drafting import Drafter, EarlierReplies
 from hotzone.server.engine.flight import Flight, Sample, Work
 from hotzone.server.engine.generation import Generation, Listener
+from hotzone.server.engine.planning import Planner
 from hotzone.server.engine.request import ContextOverflowError, EngineError, Output, Request, RequestError, Sampling
 from hotzone.server.engine.runner import Runner
 from hotzone.server.engine.scheduler import Scheduler
 from hotzone.server.engine.store import Store
 
 log = logging.getLogger("hotzone")
-
-_USUAL_ROW_SHARE = 0.05  # of a decoding step's time, until that has been measured
-_USUAL_GAIN = 2.0  # tokens in a drafted step
-_LEAST_CHANCE = 0.1
-_WORTH_A_WAIT = 0.4  # a draft needs the last token on the host, which costs a GPU its head start
 
 
 @dataclass
@@ -69,11 +62,10 @@ class Core:
         self.end_tokens = end_tokens
         self.context = context
         self.store, self.disk = store, disk
-        self.keeper, self.cache = store.keeper, store.cache
+        self.cache = store.cache
         self.scheduler: Scheduler[Generation] = Scheduler(self.cache, token_budget, max_running, streaming_budget)
-        self.scheduler.on_admit = self._admitted
+        self.planner = Planner(self.scheduler, store)
         self.counters = Counters()
-        self.meter = CostMeter()
         self.sample: Sample = sampler.sample
         """Tests and benchmarks may put their own in its place."""
         self.lock = threading.RLock()
@@ -81,7 +73,6 @@ class Core:
         self._speculation, self._overlap = speculation, overlap
         self._replies = EarlierReplies()
         self._ahead: Flight | None = None
-        self._settled = False  # whether the scheduler would choose the same sequences again
 
     def check(self, request: Request) -> None:
         """Raises RequestError if the request cannot be served."""
@@ -119,7 +110,7 @@ class Core:
         with self.lock:
             for generation in generations:
                 self.scheduler.add(generation)
-            self._settled = False
+            self.planner.settled = False
         return generations
 
     def cancel(self, generations: Iterable[Generation]) -> None:
@@ -135,7 +126,7 @@ class Core:
 
     def clear(self, api_key: str | None) -> None:
         with self.lock:
-            self.store.clear(api_key)
+            self.cache.clear(api_key)
             self._replies.clear(api_key)
             for generation in self.scheduler.running:
                 generation.drafter = None if generation.chain.scope.api_key == api_key else generation.drafter
@@ -143,12 +134,12 @@ class Core:
     def expire(self) -> None:
         if self.store.ttl:
             with self.lock:
-                self.store.expire()
+                self.store.expire(time.time() - self.store.ttl)
                 self._replies.expire(time.time() - self.store.ttl)
 
     @property
     def busy(self) -> bool:
-        return self.scheduler.busy or self.store.tiers.busy
+        return self.scheduler.busy or self.store.busy
 
     def step(self) -> None:
         self.expire()
@@ -157,18 +148,12 @@ class Core:
             # A step in the air may be writing to their blocks, but whatever reuses those is queued behind it.
             while self._cancelled:
                 self._end(self._cancelled.pop())
-            works = flight.works if flight else self._plan()
+            works = flight.works if flight else self.planner.next_step()
             restored = self.store.transfer(self.scheduler)
-            self.store.before_writing(work.span for work in works)
         if works:
             self._run(works, flight)
         elif not restored:
             time.sleep(0.0005)  # for the disk, and to let other threads have the lock
-
-    def _admitted(self, generation: Generation) -> None:
-        costs = self.meter.costs
-        self.store.drop_restore(generation)  # from before it was preempted
-        self.store.admitted(generation, costs.prefill(generation.computed) if costs else math.inf)
 
     def _run(self, works: list[Work], flight: Flight | None = None) -> None:
         try:
@@ -179,7 +164,7 @@ class Core:
             if len(works) == 1:
                 self.fail([works[0].generation], f"the model failed: {error}")
             for work in works if len(works) > 1 else ():  # alone, so that only the one at fault fails
-                self._settled = False
+                self.planner.settled = False
                 self._run([work])
             return
         try:
@@ -188,49 +173,12 @@ class Core:
             log.exception("Sampling failed")
             self.fail((work.generation for work in works), f"sampling failed: {error}")
 
-    def _plan(self) -> list[Work]:
-        chunks = self.scheduler.schedule()
-        self._settled = len(chunks) == len(self.scheduler.running)
-        spare = self.scheduler.token_budget - sum(chunk.tokens for chunk in chunks)
-        worthwhile, works = self._worthwhile([chunk.job for chunk in chunks]), []
-        for generation, count in chunks:
-            chain, start, stop = generation.chain, generation.computed, generation.computed + count
-            draft = self._draft(generation, worthwhile, spare) if generation.pending == 1 else []
-            draft = draft if self.cache.extend(chain, len(chain) + len(draft)) else []
-            spare -= len(draft)
-            # At least one row comes out of every chunk, to show whether its states are numbers.
-            outputs = max(1, stop - max(start, generation.reuse_limit)) + len(draft)
-            span = Span([*chain.tokens[start:stop], *draft], start, self.keeper.block_numbers(chain), outputs)
-            works.append(Work(generation, span, draft, samples=count == generation.pending))
-        return works
-
-    def _worthwhile(self, generations: list[Generation]) -> float:
-        """The chance above which a drafted token saves more time than its row costs. It rises with the load."""
-        contexts, costs = [len(generation.chain) for generation in generations], self.meter.costs
-        row_share = costs.prefill(max(contexts)) / costs.decode(contexts) if costs and contexts else _USUAL_ROW_SHARE
-        return max(_LEAST_CHANCE, _USUAL_GAIN * row_share * len(contexts))
-
-    def _draft(self, generation: Generation, worthwhile: float, limit: int) -> list[int]:
-        limit = min(limit, generation.max_tokens - generation.generated - 1)
-        return generation.drafter.draft(worthwhile, limit) if generation.drafter else []
-
     def _launch_ahead(self, flight: Flight) -> Flight | None:
-        """While the same sequences just go on decoding, the device need not wait for the host between steps."""
         if not (self._overlap and flight.can_be_followed):
             return None
-        generations = [work.generation for work in flight.works]
-        worthwhile = max(self._worthwhile(generations), _WORTH_A_WAIT)
         with self.lock:
-            if not self._settled or not all(
-                generation.generated + 1 < generation.max_tokens
-                and not self._draft(generation, worthwhile, 1)
-                and self.cache.extend(generation.chain, len(generation.chain) + 1)
-                for generation in generations
-            ):
-                return None
-            works = [Work(one, Span([0], len(one.chain), self.keeper.block_numbers(one.chain))) for one in generations]
-            self.store.before_writing(work.span for work in works)
-        return Flight(self.runner, self.sample, works, after=flight)
+            works = self.planner.step_after(flight.works)
+        return Flight(self.runner, self.sample, works, after=flight) if works else None
 
     def _land(self, flight: Flight) -> None:
         seconds, spans = flight.seconds(), [work.span for work in flight.works]
@@ -241,7 +189,7 @@ class Core:
         results = list(flight.land())
         with self.lock:
             self.counters.computed_tokens += total
-            self.meter.observe(spans, seconds)
+            self.planner.meter.observe(spans, seconds)
             for work, outputs in results:
                 if isinstance(outputs, EngineError):
                     self._end(work.generation)
@@ -270,6 +218,5 @@ class Core:
 
     def _end(self, generation: Generation) -> None:
         if not generation.ended:
-            generation.ended, self._settled = True, False
-            self.store.drop_restore(generation)
+            generation.ended, self.planner.settled = True, False
             self.scheduler.remove(generation)

@@ -5,6 +5,7 @@ import json
 import os
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +14,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hotzone.kernels.reference import Kernels
 from hotzone.server.cache import files
 from hotzone.server.cache.chain import TOKEN_BYTES, Scope
 from hotzone.server.cache.files import log
@@ -41,15 +41,12 @@ class DiskTier(Tier):
     name = "disk"
     writes_through = True
 
-    def __init__(self, pool: Tensor, kernels: Kernels, disk: Disk) -> None:
-        self._pool, self._kernels, self._folder, self._model = (
-            pool,
-            kernels,
-            disk.directory.path / files.BLOCKS,
-            disk.model,
-        )
+    def __init__(
+        self, pool: Tensor, folder: Path, size: int, model: str, erase_after: Callable[[Tensor, int], None] | None
+    ) -> None:
+        self._pool, self._folder, self._model, self._erase_after = pool, folder, model, erase_after
         self._file_bytes = pool[:, 0].nbytes + _HEADER_BYTES
-        super().__init__((disk.size - disk.record_bytes) // self._file_bytes)
+        super().__init__(size // self._file_bytes)
         self.pool.on_forget = self._remove
         self._worker = ThreadPoolExecutor(1, "hotzone-disk")
         self._writes: deque[tuple[Future[bool], Block, Path]] = deque()
@@ -93,8 +90,9 @@ class DiskTier(Tier):
 
     def store(self, source: int, block: Block) -> None:
         states = self._pool[:, source].to("cpu", copy=True).contiguous()
-        self._kernels.erase_after(states, len(block.tokens) // TOKEN_BYTES)  # what is there is someone else's
-        owner = json.dumps(block.scope and block.scope.api_key)
+        if self._erase_after:
+            self._erase_after(states, len(block.tokens) // TOKEN_BYTES)  # what is there is someone else's
+        owner = json.dumps(block.api_key)
         fields = {"model": self._model, "owner": owner, "parent": block.parent.hex(), "tokens": block.tokens.hex()}
         file, data = self._file(block), states.view(-1).view(torch.uint8).numpy()
         self._writes.append((self._worker.submit(self._write, file, fields, data), block, file))

@@ -12,7 +12,7 @@ from typing import Self
 
 import torch
 
-from hotzone.kernels.batch import BLOCK_SIZE
+from hotzone.kernels.batch import BLOCK_SIZE, Kind
 from hotzone.server.cache.chain import Scope
 from hotzone.server.engine.core import Core, Counters, log
 from hotzone.server.engine.costs import CostMeter, Costs
@@ -28,11 +28,16 @@ _CLOSED = "the engine was closed"
 
 @dataclass(frozen=True)
 class Stats:
-    tiers: dict[str, Occupancy]
+    pools: dict[str, dict[Kind, Occupancy]]
+    """By tier, then by kind of layer."""
     running: int
     waiting: int
     preemptions: int
     counters: Counters
+
+    @property
+    def tiers(self) -> dict[str, Occupancy]:
+        return {name: Occupancy.sum(kinds.values()) for name, kinds in self.pools.items()}
 
 
 class Engine:
@@ -50,16 +55,20 @@ class Engine:
         self._thread.start()
         self.core = core = loaded.result()
 
-        pool = core.runner.pool
+        self._model = model = core.runner.model
         self.tokenizer = core.tokenizer
         self.token_bytes = core.token_bytes
         self.defaults = core.defaults
         self.context = core.context
-        self.vocabulary = core.runner.model.config.vocabulary
+        self.vocabulary = model.config.vocabulary
         self.end_tokens = core.end_tokens
-        self.device, self.dtype = pool.device, pool.dtype
+        self.device, self.dtype = model.kernels.device, model.kernels.dtype
         self.block_size = BLOCK_SIZE
-        self.block_bytes = pool.nbytes // pool.shape[1]
+        self.pool_block_bytes = {kind: state.size for kind, state in model.states.items()}
+        self.block_bytes = next(iter(self.pool_block_bytes.values()))
+        """Of the first pool, which in most models is the only one."""
+        self.resumes_anywhere = model.states.keys() == {Kind.FULL}
+        """If not, requests should name their `resume_points`."""
         self.check, self.check_tokens = core.check, core.check_tokens
 
     def __enter__(self) -> Self:
@@ -118,11 +127,17 @@ class Engine:
         """How many of the leading tokens are in the cache now. Asking refreshes nothing."""
         chain = self.core.cache.chain(tokens, scope)
         with self.core.lock:
-            return self.core.store.cached_tokens(chain)
+            return self.core.cache.resumable(chain, len(chain), below=True)
+
+    def state_bytes(self, tokens: int) -> int:
+        """Of the states that stand for a prefix of that length."""
+        shares = {Kind.FULL: tokens, Kind.WINDOW: min(tokens, self._model.config.window)}
+        shares[Kind.RECURRENT] = BLOCK_SIZE * bool(tokens)
+        return sum(size * shares[kind] // BLOCK_SIZE for kind, size in self.pool_block_bytes.items())
 
     def costs(self) -> Costs | None:
         """None until enough steps have been timed."""
-        return self.core.meter.costs
+        return self.core.planner.meter.costs
 
     def clear_cache(self, api_key: str | None = None) -> None:
         self.core.clear(api_key)
@@ -132,9 +147,9 @@ class Engine:
         """With `api_keys`, the tiers show only what is theirs."""
         core, scheduler = self.core, self.core.scheduler
         with core.lock:
-            tiers = core.store.occupancy(scheduler.running, api_keys)
+            pools = core.store.occupancy(scheduler.running, api_keys)
             return Stats(
-                tiers, len(scheduler.running), len(scheduler.waiting), scheduler.preemptions, replace(core.counters)
+                pools, len(scheduler.running), len(scheduler.waiting), scheduler.preemptions, replace(core.counters)
             )
 
     def _submit(self, request: Request, listener: Listener) -> list[Generation]:
@@ -185,4 +200,4 @@ def _warm_up(core: Core) -> None:
     while core.scheduler.busy:
         core.step()
     core.clear(_WARM_UP)
-    core.counters, core.meter = Counters(), CostMeter()
+    core.counters, core.planner.meter = Counters(), CostMeter()

@@ -30,6 +30,8 @@ class Generation(Job):
     ) -> None:
         super().__init__(chain)
         chain.lifetimes = request.lifetimes
+        # The same prompt again has its last token computed, and one that goes on from it does not.
+        chain.resume_points |= {*request.resume_points, *request.lifetimes.values(), len(chain) - 1, len(chain)}
         self.request = request
         self.sampling = sampling = request.sampling
         self.listener = listener

@@ -41,7 +41,7 @@ def graph_layouts(max_running: int, short_tile: int) -> list[Layout]:
     """Smallest first. For each number of tiles: one token in each, and, while there are few, full tiles for drafts."""
     counts = [*(size for size in (1, 2, 4, 8, 16, 24, *range(32, max_running, 16)) if size < max_running), max_running]
     shapes = {(tiles * width, tiles) for tiles in counts for width in (1, short_tile) if width == 1 or tiles <= 32}
-    return [Layout(rows, rows, rows, shared_tile_slots(tiles), tiles, 0) for rows, tiles in sorted(shapes)]
+    return [Layout(rows, rows, rows, shared_tile_slots(tiles), tiles, tiles, rows) for rows, tiles in sorted(shapes)]
 
 
 def shared_tile_slots(short_tiles: int) -> int:

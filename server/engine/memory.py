@@ -1,17 +1,24 @@
-"""How much memory the KV pool gets when the user does not say."""
+"""Whether a model fits, how much memory its cache gets, and how that is shared among the kinds of layer."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import psutil
 import torch
 
-from hotzone.kernels.batch import BLOCK_SIZE, Span
+from hotzone.kernels.batch import BLOCK_SIZE, Kind, Span
+from hotzone.kernels.reference import Kernels
+from hotzone.models.config import ModelConfig
 from hotzone.models.decoder import Decoder
+from hotzone.models.errors import ModelError
+from hotzone.models.footprint import INT4, INT8, Footprint
+from hotzone.server.cache.snapshots import SLOTS_FOR_A_CHAIN
 from hotzone.server.engine.runner import Runner
+from hotzone.server.sizes import GIB, format_size
 
-GIB = 2**30
 _CGROUP = Path("/sys/fs/cgroup")
 _SAMPLER_COPIES = 6  # float32 copies of a step's logits that sampling holds at its peak, sorting included
+_ROOM_FOR_WEIGHTS = 0.8  # of free memory, in advice: the cache needs some too
 
 
 def free_bytes(device: torch.device) -> int:
@@ -26,20 +33,85 @@ def free_bytes(device: torch.device) -> int:
     return min(limits)
 
 
+def refuse_if_too_large(config: ModelConfig, kernels: Kernels, *, int8: bool) -> None:
+    footprint, dtype, free = Footprint.of(config), kernels.dtype, free_bytes(kernels.device)
+    needed, room = footprint.size(dtype, config.scheme or (INT8 if int8 else None)), _ROOM_FOR_WEIGHTS * free
+    if needed <= free:
+        return
+    smallest = footprint.size(torch.bfloat16, INT4)
+    options = {
+        "--dtype bfloat16": footprint.size(torch.bfloat16, config.scheme),
+        "--quantization int8": footprint.size(dtype, config.scheme or INT8),
+        "a 4-bit checkpoint of it": smallest,
+    }
+    fitting = [f"{option} ({format_size(size)})" for option, size in options.items() if size <= room]
+    billions = footprint.parameters / 1e9
+    smaller = (
+        f"a model of about {billions * room / needed:.3g} billion parameters, "
+        f"or of {billions * room / smallest:.3g} billion in 4 bits"
+    )
+    raise ModelError(
+        f"this model's {billions:,.1f} billion parameters need {format_size(needed)}, but {kernels.device} has "
+        f"{format_size(free)} free. What would fit: {', or '.join(fitting) or smaller}"
+    )
+
+
 def default_pool_bytes(model: Decoder, token_budget: int, max_running: int) -> int:
     device = model.kernels.device
     if device.type != "cuda":
         return min(4 * GIB, free_bytes(device) // 4)
     working = _largest_step_bytes(model, token_budget) + _SAMPLER_COPIES * 4 * max_running * model.config.vocabulary
     free = free_bytes(device)
-    return free - working - max(GIB // 2, free // 20)  # the margin is for graphs and fragmentation
+    return max(0, free - working - max(GIB // 2, free // 20))  # the margin is for graphs and fragmentation
 
 
 def _largest_step_bytes(model: Decoder, token_budget: int) -> int:
     tokens = min(token_budget, model.config.context)
-    spans = [Span([0] * tokens, 0, range(-(-tokens // BLOCK_SIZE)))] * (token_budget // tokens)
-    runner = Runner(model, len(spans[0].blocks), token_budget, len(spans))
+    blocks = [0] * _blocks_for(tokens)
+    spans = [Span([0] * tokens, 0, blocks, window_blocks=blocks)] * (token_budget // tokens)
+    runner = Runner(model, dict.fromkeys(model.states, 1), token_budget, len(spans))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     model.logits(runner.forward(spans))
     return torch.cuda.max_memory_allocated() - before
+
+
+def share_out(size: int, model: Decoder, max_model_len: int | None, token_budget: int) -> dict[Kind, int]:
+    """Each pool's number of blocks or snapshots. Beyond what one sequence needs, the kinds get equal bytes."""
+    sizes, tokens = {kind: state.size for kind, state in model.states.items()}, max_model_len or BLOCK_SIZE
+    sliding = _sliding_blocks(model, token_budget)
+    least = {
+        Kind.FULL: _blocks_for(tokens),
+        Kind.WINDOW: min(_blocks_for(tokens), sliding),
+        Kind.RECURRENT: SLOTS_FOR_A_CHAIN,
+    }
+    units = {kind: least[kind] for kind in sizes}
+    spare = size - sum(units[kind] * sizes[kind] for kind in sizes)
+    if spare < 0:
+        advice = "raise --kv-cache-memory" + (" or lower --max-model-len" if max_model_len else "")
+        raise ModelError(f"the KV pool has {size:,} bytes, but {tokens:,} tokens need {size - spare:,}: {advice}")
+    first, *others = sizes
+    for kind in others:
+        wanted = size // len(sizes) // sizes[kind]
+        if kind is Kind.WINDOW:  # it has no use for more tokens than the full layers hold
+            wanted = min(max(wanted, sliding), size // (sizes[first] + sizes[kind]))
+        more = max(0, min(wanted - units[kind], spare // sizes[kind]))
+        units[kind], spare = units[kind] + more, spare - more * sizes[kind]
+    units[first] += spare // sizes[first]
+    return units
+
+
+def longest_context(model: Decoder, units: Mapping[Kind, int], token_budget: int) -> int:
+    limits = [units[Kind.FULL]] if Kind.FULL in units else []
+    if Kind.WINDOW in units and units[Kind.WINDOW] < _sliding_blocks(model, token_budget):
+        limits.append(units[Kind.WINDOW])
+    return min([model.config.context, *(blocks * BLOCK_SIZE for blocks in limits)])
+
+
+def _sliding_blocks(model: Decoder, token_budget: int) -> int:
+    """With these, a window can slide along a sequence of any length."""
+    return _blocks_for(model.config.window + token_budget) + 1
+
+
+def _blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)

@@ -1,7 +1,7 @@
 """What goes into the engine, and what comes out."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
@@ -102,6 +102,8 @@ class Request:
     """What to write in the text for these tokens. Other special tokens are left out of it."""
     lifetimes: Mapping[int, int] = field(default_factory=dict)
     """By seconds: how many of the leading tokens are last in line for eviction for that long."""
+    resume_points: Collection[int] = ()
+    """Lengths of the prompt's prefixes that later requests are likely to go on from, besides the whole."""
 
 
 class Logprob(NamedTuple):

@@ -1,12 +1,13 @@
 """Which tokens each step computes: continuous batching under one token budget."""
 
+import math
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from hotzone.server.cache.chain import Chain
 from hotzone.server.cache.coordinator import KVCache
+from hotzone.server.cache.tiers import Restore
 
 
 @dataclass(eq=False)
@@ -17,8 +18,8 @@ class Job:
     computed: int = 0
     reused: int = 0
     """Tokens found in the cache when it was first admitted."""
-    stalled: bool = False
-    """While states are on their way to it from a lower tier."""
+    restore: Restore | None = None
+    """It waits while states are on their way to it from lower tiers."""
     preempted: bool = False
 
     @property
@@ -51,7 +52,8 @@ class Scheduler(Generic[J]):
         self.waiting: deque[J] = deque()
         self.running: list[J] = []  # oldest first
         self.preemptions = 0
-        self.on_admit: Callable[[J], object] = id
+        self.seconds_per_token = math.inf
+        """Of computing a prompt, which is what fetching its states has to beat."""
 
     @property
     def busy(self) -> bool:
@@ -64,6 +66,7 @@ class Scheduler(Generic[J]):
         """For a job that is finished or cancelled."""
         if job in self.running:
             self.running.remove(job)
+            self._end_restore(job)
             self._cache.close(job.chain)
         else:
             self.waiting.remove(job)
@@ -76,17 +79,34 @@ class Scheduler(Generic[J]):
         if decoding := sum(job.pending == 1 for job in self.running):
             budget = min(budget, decoding + self._streaming_budget)
         for job in sorted(self.running, key=lambda job: min(job.pending, self.token_budget)):
-            if not job.stalled and (tokens := min(job.pending, budget)):
+            if not job.restore and (tokens := min(job.pending, budget)):
                 chunks.append(Chunk(job, tokens))
                 budget -= tokens
         return chunks
 
-    def advance(self, job: J, tokens: int, *, restored: bool = False) -> None:
+    def advance(self, job: J, tokens: int) -> None:
         """The states of the job's next `tokens` tokens have been written."""
         job.computed += tokens
-        if restored and not job.preempted:
-            job.reused = job.computed
         self._cache.publish(job.chain, job.computed)
+
+    def restored(self, job: J) -> None:
+        """Nothing more will arrive for it. If something was lost, it starts again from what is left."""
+        assert job.restore
+        if job.restore.lost:
+            self._put_back(job)
+            return
+        self.advance(job, job.restore.end - job.computed)
+        job.reused = job.reused if job.preempted else job.computed
+        self._end_restore(job)
+
+    def _end_restore(self, job: J) -> None:
+        if job.restore:
+            job.restore.close()
+            job.restore = None
+
+    def _put_back(self, job: J) -> None:
+        self.remove(job)
+        self.waiting.appendleft(job)
 
     def _make_room(self) -> bool:
         """Give each running job room for its new tokens, preempting the youngest. True if none had to go."""
@@ -94,9 +114,8 @@ class Scheduler(Generic[J]):
         for job in self.running:  # only the end of the list is ever removed
             while not self._cache.extend(job.chain, len(job.chain)):
                 youngest = self.running[-1]
-                self.remove(youngest)
-                self.waiting.appendleft(youngest)
-                youngest.stalled, youngest.preempted = False, True
+                self._put_back(youngest)
+                youngest.preempted = True
                 self.preemptions += 1
                 if youngest is job:
                     break
@@ -106,22 +125,24 @@ class Scheduler(Generic[J]):
         following = []
         while self.waiting and len(self.running) < self._max_running:
             job = self.waiting[0]
-            if self._prefix_is_on_its_way(job):
+            if self._wait_for_prefix(job):
                 following.append(self.waiting.popleft())
                 continue
-            start = self._cache.open(job.chain, job.reuse_limit)
-            if start is None:
+            opening = self._cache.open(job.chain, job.reuse_limit, self.seconds_per_token)
+            if opening is None:
                 break  # nothing overtakes it, or a long prompt could wait for ever
-            job.computed = start
-            if not job.preempted:
-                job.reused = start
+            job.restore = Restore(opening.pieces, opening.start) if opening.pieces else None
+            job.computed = opening.resident if opening.pieces else opening.start
+            job.reused = job.reused if job.preempted else job.computed
             self.running.append(self.waiting.popleft())
-            self.on_admit(job)
         self.waiting.extendleft(reversed(following))
 
-    def _prefix_is_on_its_way(self, job: J) -> bool:
-        """Whether a running prefill has yet to compute tokens that `job` could then reuse."""
-        return any(
-            other.pending > 1 and other.computed < min(job.chain.shared_with(other.chain), job.reuse_limit)
-            for other in self.running
-        )
+    def _wait_for_prefix(self, job: J) -> bool:
+        """If a running prefill has yet to compute tokens that `job` could then reuse, ask it to keep them."""
+        for other in self.running:
+            if other.pending > 1 and other.computed < (
+                shared := min(job.chain.shared_with(other.chain), job.reuse_limit)
+            ):
+                other.chain.fork_at(shared)
+                return True
+        return False

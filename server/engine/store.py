@@ -1,16 +1,17 @@
-"""The engine's KV memory as a whole: the device's pool, the tiers below it, and how long blocks are kept."""
+"""The engine's cache as a whole: a pool for each kind of layer, the tiers below them, and how long states are kept."""
 
-import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from hotzone.kernels.batch import BLOCK_SIZE, Span
+from hotzone.kernels.batch import BLOCK_SIZE, Kind, Span
+from hotzone.server.cache.attention import AttentionKeeper
 from hotzone.server.cache.chain import Chain
 from hotzone.server.cache.coordinator import KVCache
-from hotzone.server.cache.full_attention import FullAttentionKeeper
+from hotzone.server.cache.keeper import Keeper
 from hotzone.server.cache.pool import BlockPool
-from hotzone.server.cache.tiers import Restore, Tier, Tiers
+from hotzone.server.cache.snapshots import SnapshotKeeper
+from hotzone.server.cache.tiers import Tier
 from hotzone.server.engine.generation import Generation
 from hotzone.server.engine.runner import Runner
 from hotzone.server.engine.scheduler import Scheduler
@@ -20,7 +21,7 @@ _RESTORED_IN_A_STEP = 16
 
 
 class Occupancy(NamedTuple):
-    """Of one tier, in blocks."""
+    """Of one tier, in blocks. A snapshot counts as a block."""
 
     total: int
     in_use: int
@@ -29,104 +30,97 @@ class Occupancy(NamedTuple):
     """On the device, prompts of which some part was reused. Below it, blocks that were brought back."""
     evictions: int
 
+    @classmethod
+    def sum(cls, parts: Iterable["Occupancy"]) -> "Occupancy":
+        return cls(*map(sum, zip(*parts, strict=True)))
+
 
 class Store:
-    def __init__(self, runner: Runner, tiers: Sequence[Tier], ttl: float | None) -> None:
-        self.pool = BlockPool(runner.pool.shape[1])
-        self.tiers = Tiers(self.pool, tiers, BLOCK_SIZE)
-        self.keeper = FullAttentionKeeper(self.pool, BLOCK_SIZE, self.tiers.released)
-        self.cache = KVCache([self.keeper], BLOCK_SIZE, runner.model.identity)
+    def __init__(
+        self, runner: Runner, tiers: Mapping[Kind, Sequence[Tier]], token_budget: int, ttl: float | None
+    ) -> None:
+        self.keepers: dict[Kind, Any] = {}
+        for kind, memory in runner.pools.items():
+            common = BlockPool(memory.shape[1]), BLOCK_SIZE, tiers[kind]
+            if kind is Kind.RECURRENT:
+                self.keepers[kind] = SnapshotKeeper(*common)
+            elif kind is Kind.WINDOW:
+                self.keepers[kind] = AttentionKeeper(*common, runner.model.config.window, max(2, token_budget))
+            else:
+                self.keepers[kind] = AttentionKeeper(*common)
+        self._keepers: list[Keeper[Any]] = list(self.keepers.values())
+        self._tiers = {tier: keeper.tiers for keeper in self._keepers for tier in keeper.tiers.tiers}
+        self.cache = KVCache(self._keepers, BLOCK_SIZE, runner.model.identity)
         self.ttl = ttl
         self.hits: Counter[str | None] = Counter()
         self._runner = runner
-        self._restores: dict[Generation, Restore] = {}
 
-    def cached_tokens(self, chain: Chain) -> int:
-        """In any tier."""
-        start = self.cache.resumable(chain, len(chain))
-        return max([start, *(piece.end for piece in self.tiers.continuation(chain, start, len(chain)))])
+    @property
+    def busy(self) -> bool:
+        return any(tier.due for tier in self._tiers)
 
-    def admitted(self, generation: Generation, seconds_per_token: float) -> None:
-        """If lower tiers hold more of its prompt, it waits for that instead of computing it."""
-        if pieces := self.tiers.continuation(
-            generation.chain, generation.computed, generation.reuse_limit, seconds_per_token
-        ):
-            self._restores[generation], generation.stalled = Restore(pieces), True
+    def span(self, chain: Chain, tokens: Sequence[int], start: int, outputs: int = 1) -> Span:
+        """For a step that is about to run, and for which room has been made."""
+        places = {kind: keeper.place(chain, start, start + len(tokens)) for kind, keeper in self.keepers.items()}
+        blocks, window_blocks = places.get(Kind.FULL, ()), places.get(Kind.WINDOW, ())
+        return Span(tokens, start, blocks, outputs, window_blocks, places.get(Kind.RECURRENT, {}))
 
     def transfer(self, scheduler: Scheduler[Generation]) -> bool:
-        """The copies that fall between two steps. Returns whether any stalled generation got on."""
-        copies = self.keeper.take_copies()
-        self.tiers.before_writing([copy.target for copy in copies])
-        self._runner.copy_blocks(copies)
-        self.tiers.move_some(_MOVED_IN_A_STEP)
+        """The copies that fall between two steps. Returns whether any waiting generation got on."""
+        for kind, keeper in self.keepers.items():
+            if keeper.copies:
+                keeper.tiers.before_writing([copy.target for copy in keeper.copies])
+                self._runner.copy_blocks(kind, keeper.copies)
+                keeper.copies.clear()
+            keeper.tiers.move_some(_MOVED_IN_A_STEP)
         left = _RESTORED_IN_A_STEP
-        for generation, restore in list(self._restores.items()):
-            running = generation.stalled and not generation.ended
-            while running and left and (arrived := restore.next_arrived()):
-                (tier, _, end), arrive = arrived
-                target = self.keeper.block_numbers(generation.chain)[(end - 1) // BLOCK_SIZE]
-                self.tiers.before_writing([target])
+        for generation, restore in [(one, one.restore) for one in scheduler.running if one.restore]:
+            while left and (arrived := restore.next_arrived()):
+                (tier, _, target), arrive = arrived
+                self._tiers[tier].before_writing([target])
                 arrive(target)
                 tier.hits[generation.chain.scope.api_key] += 1
-                scheduler.advance(generation, end - generation.computed, restored=True)
                 left -= 1
-            if not (running and restore.pieces):
-                self.drop_restore(generation)
+            if not restore.pieces:
+                scheduler.restored(generation)
         return left < _RESTORED_IN_A_STEP
 
-    def drop_restore(self, generation: Generation) -> None:
-        if restore := self._restores.pop(generation, None):
-            restore.close()
-        generation.stalled = False
-
-    def before_writing(self, spans: Iterable[Span]) -> None:
-        if self.tiers.busy:
-            parts = (
-                span.blocks[span.start // BLOCK_SIZE : (span.start + len(span.tokens) - 1) // BLOCK_SIZE + 1]
-                for span in spans
-            )
-            self.tiers.before_writing([number for part in parts for number in part])
-
-    def expire(self) -> None:
-        for pool in (self.pool, *(tier.pool for tier in self.tiers.tiers)) if self.ttl else ():
-            pool.expire(time.time() - (self.ttl or 0))
-
-    def clear(self, api_key: str | None) -> None:
-        self.cache.clear(api_key)
-        self.tiers.clear(api_key)
+    def expire(self, used_before: float) -> None:
+        for pool in [*(keeper.pool for keeper in self._keepers), *(tier.pool for tier in self._tiers)]:
+            pool.expire(used_before)
 
     def settle(self) -> None:
-        for tier in self.tiers.tiers:
+        for tier in self._tiers:
             tier.settle()
 
     def save(self) -> None:
-        while self.tiers.busy:
-            self.tiers.move_some(_RESTORED_IN_A_STEP)
+        while self.busy:
+            for keeper in self._keepers:
+                keeper.tiers.move_some(_RESTORED_IN_A_STEP)
             self.settle()
         self.settle()
 
-    def occupancy(self, running: Iterable[Generation], api_keys: Sequence[str | None] | None) -> dict[str, Occupancy]:
-        """Of these keys alone, or of all."""
+    def occupancy(
+        self, running: Sequence[Generation], api_keys: Sequence[str | None] | None
+    ) -> dict[str, dict[Kind, Occupancy]]:
+        """By tier and kind, of these keys alone or of all."""
 
         def own(counts: Counter[str | None]) -> int:
             return counts.total() if api_keys is None else sum(counts[key] for key in api_keys)
 
-        def cached(pool: BlockPool) -> int:
-            return own(Counter(block.scope.api_key for block in pool.blocks if block.scope and not block.users))
+        def of(pool: BlockPool, in_use: Iterable[str | None], hits: Counter[str | None]) -> Occupancy:
+            return Occupancy(
+                len(pool.blocks), own(Counter(in_use)), own(pool.cached_by), own(hits), own(pool.evictions)
+            )
 
-        held = {n: one.chain.scope.api_key for one in running for n in self.keeper.block_numbers(one.chain)}
-        result = {
-            "device": Occupancy(
-                len(self.pool.blocks),
-                own(Counter(held.values())),
-                cached(self.pool),
-                own(self.hits),
-                own(self.pool.evictions),
-            )
-        }
-        for tier in self.tiers.tiers:
-            fetching = Counter(block.scope.api_key for block in tier.pool.blocks if block.scope and block.users)
-            result[tier.name] = Occupancy(
-                len(tier.pool.blocks), own(fetching), cached(tier.pool), own(tier.hits), own(tier.pool.evictions)
-            )
+        result: dict[str, dict[Kind, Occupancy]] = {"device": {}}
+        for kind, keeper in self.keepers.items():
+            held = {number: one.chain.scope.api_key for one in running for number in keeper.held(one.chain)}
+            result["device"][kind] = of(keeper.pool, held.values(), Counter() if result["device"] else self.hits)
+            for tier in keeper.tiers.tiers:
+                wanted = {
+                    piece.block for one in running if one.restore for piece in one.restore.held if piece.tier is tier
+                }
+                fetching = (block.scope.api_key for block in wanted if block.scope)
+                result.setdefault(tier.name, {})[kind] = of(tier.pool, fetching, tier.hits)
         return result

@@ -11,7 +11,9 @@ import torch
 def main() -> int:
     parser = argparse.ArgumentParser(prog="make gpu-check", description="Check and time the GPU path.")
     parser.add_argument("--toy", action="store_true", help="toy sizes in Triton's interpreter; the default with no GPU")
-    toy = parser.parse_args().toy or not torch.cuda.is_available()
+    parser.add_argument("--family", action="append", default=[], help="a model type to check, in place of all")
+    arguments = parser.parse_args()
+    toy = arguments.toy or not torch.cuda.is_available()
     if toy:
         os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
@@ -21,7 +23,7 @@ def main() -> int:
     from hotzone.server.gpu_check.rig import Rig
 
     logging.disable_progress_bar()
-    rig, started, failures = Rig(toy), time.perf_counter(), 0
+    rig, started, failures = Rig(toy, arguments.family), time.perf_counter(), 0
     place = (
         "no GPU: toy sizes in Triton's interpreter, whose times mean nothing" if toy else torch.cuda.get_device_name()
     )

@@ -4,18 +4,25 @@ import random
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from hotzone.kernels.arrangement import Arrangement
 from hotzone.kernels.batch import Span
+from hotzone.kernels.parameters import DeltaShape
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import Logprob, Request, Sampling
 from hotzone.server.engine.settings import EngineSettings
-from hotzone.server.gpu_check.kernels import TOLERANCE, Heads, kernel_errors, paged_batch
+from hotzone.server.gpu_check import kernels
+from hotzone.server.gpu_check.kernels import TOLERANCE, Heads
 from hotzone.server.gpu_check.oracle import TINY_MODELS, Oracle, save_random_model
 from hotzone.server.gpu_check.rig import Rig
+
+_ONE_OF_EACH_KIND = "qwen3_5_moe_text", "gemma4_text"
+"""Between them, they have every kind of layer."""
 
 
 class Check(NamedTuple):
@@ -25,26 +32,36 @@ class Check(NamedTuple):
 
 
 def kernels_against_reference(rig: Rig, scratch: Path) -> Iterator[Check]:
+    cases: list[tuple[Any, Any]]
     if rig.toy:
-        shapes, batches = [Heads(6, 2, 24, normed=True)], [[(70, 1)], [(0, 45), (260, 7), (260, 1)]]
+        batches = [[(70, 1)], [(0, 45), (260, 7), (260, 1)]]
+        cases = [
+            (kernels.by_token, 144),
+            (kernels.attention, Heads(6, 2, 24, normed=True)),
+            (kernels.attention, Heads(2, 1, 16, window=70)),
+            (kernels.recurrence, DeltaShape(1, 2, 24, 40, 4)),
+        ]
     else:
-        shapes = [Heads(15, 5, 64), Heads(32, 32, 64), Heads(28, 4, 128), Heads(32, 8, 128, normed=True)]
         batches = [
             [(9000, 1)],
             [(3000, 1 + n % 9) for n in range(20)],
             [(37 * n, 1) for n in range(70)],
             [(0, 2500), (700, 1), (333, 3), (4100, 190)],
         ]
-    for heads in shapes:
-        runs = [kernel_errors(rig.kernels(rig.half), heads, batch) for batch in batches]
+        heads = [Heads(15, 5, 64), Heads(32, 32, 64), Heads(28, 4, 128), Heads(32, 8, 128, normed=True)]
+        heads += [Heads(16, 2, 256, True), Heads(8, 4, 256, True, window=1024), Heads(8, 1, 512, True)]
+        cases = [(kernels.by_token, 960), (kernels.by_token, 4096), *((kernels.attention, one) for one in heads)]
+        cases += [(kernels.recurrence, DeltaShape(16, values, 128, 128, 4)) for values in (16, 48)]
+    for results, shape in cases:
+        runs = [kernels.errors(results, rig.kernels(rig.half), shape, batch) for batch in batches]
         for name in runs[0]:
-            yield Check(f"{name}, {heads}", max(run[name] for run in runs), TOLERANCE[rig.half])
+            yield Check(f"{name}, {shape}", max(run[name] for run in runs), TOLERANCE[rig.half])
 
 
 def _prompts(rig: Rig) -> list[list[int]]:
     """A stem, and forks of it in mid-block."""
     rng = random.Random(0)
-    stem = rng.choices(range(256), k=70 if rig.toy else 700)
+    stem = rng.choices(range(256), k=90 if rig.toy else 700)
     return [stem, *(stem[:cut] + rng.choices(range(256), k=5) for cut in (len(stem) - 3, 20))]
 
 
@@ -59,25 +76,30 @@ def _replies(engine: Engine, prompts: list[list[int]], tokens: int) -> list[list
         return list(threads.map(reply, prompts))
 
 
+def _saved(scratch: Path, family: str) -> Path:
+    return scratch / family if (scratch / family).exists() else save_random_model(scratch / family, family)
+
+
 def engine_against_transformers(rig: Rig, scratch: Path) -> Iterator[Check]:
-    """With graphs and without, so that each stands against the other too."""
+    """Without graphs and with, so that each stands against the other too. A toy is too slow to do all for all."""
     prompts, tokens = _prompts(rig), 3 if rig.toy else 80
-    for family in TINY_MODELS:
-        folder = save_random_model(scratch / family, family)
-        oracle = Oracle(folder)
+    for family in rig.families or TINY_MODELS:
+        folder, thorough = _saved(scratch, family), not rig.toy or family == _ONE_OF_EACH_KIND[0]
+        oracle, replies = Oracle(folder), {}
         settings = EngineSettings(
             str(folder), kv_cache_memory=2**22, token_budget=48 if rig.toy else 256, max_running=8
         )
-        replies = {}
-        for graphs in (False, True):
+        for graphs in (False, True)[: 1 + thorough]:
             with rig.engine(replace(settings, graphs=graphs, overlap=graphs), torch.float32) as engine:
                 replies[graphs] = _replies(engine, prompts, tokens)
             error = max(oracle.errors(*pair).max().item() for pair in zip(prompts, replies[graphs], strict=True))
             yield Check(f"{family} in float32 against transformers, graphs={graphs}", error, 1e-3)
+        if not thorough:
+            continue
         firsts = [torch.tensor([reply[1].value for reply in replies[graphs]]) for graphs in (False, True)]
         yield Check(f"{family}, graphs against eager", (firsts[0] - firsts[1]).abs().max().item(), 1e-4)
 
-        with rig.engine(settings, rig.half) as engine:
+        with rig.engine(replace(settings, graphs=not rig.toy), rig.half) as engine:
             (reply,) = _replies(engine, prompts[:1], tokens)
         sequence, start = [*prompts[0], *(logprob.token for logprob in reply)], len(prompts[0])
         theirs = Oracle(folder, rig.half).distributions(sequence, start) - oracle.distributions(sequence, start)
@@ -87,9 +109,9 @@ def engine_against_transformers(rig: Rig, scratch: Path) -> Iterator[Check]:
 
 def bytes_against_allocator(rig: Rig, scratch: Path) -> Iterator[Check]:
     """What the engine reports for its pool, and for one cached prompt, is memory that really exists."""
-    settings = EngineSettings(str(save_random_model(scratch / "bytes", "qwen3")), graphs=False)
-    with rig.engine(replace(settings, kv_cache_memory=2**24), rig.half) as engine:
-        pool = engine.core.runner.pool
+    settings = EngineSettings(str(_saved(scratch, "qwen3")), kv_cache_memory=2**24, graphs=False)
+    with rig.engine(settings, rig.half) as engine:
+        (pool,) = engine.core.runner.pools.values()
         with torch.inference_mode():
             pool.zero_()
         _replies(engine, _prompts(rig)[:1], 1)
@@ -106,43 +128,40 @@ def bytes_against_allocator(rig: Rig, scratch: Path) -> Iterator[Check]:
 
 
 def lower_tiers(rig: Rig, scratch: Path) -> Iterator[Check]:
-    """A prompt is pushed out of a pool of a few blocks, and comes back."""
-    folder, (prompt, *_) = scratch / "qwen3", _prompts(rig)
-    settings = EngineSettings(str(folder), kv_cache_memory=2**16 * (len(prompt) // 64 + 1), graphs=False)
-    tiers = {
-        "host": replace(settings, host_cache_memory=2**24),
-        "disk": replace(settings, host_cache_memory=0, cache_dir=scratch / "cache"),
-    }
-    for name, chosen in tiers.items():
-        with rig.engine(chosen, torch.float32) as engine:
+    """A prompt is pushed off the device, and comes back."""
+    (prompt, *_), tiers = _prompts(rig), {"host": (2**24, None), "disk": (0, scratch / "cache")}
+    for family, (name, (host, disk)) in product(_ONE_OF_EACH_KIND[: 1 if rig.toy else None], tiers.items()):
+        folder = _saved(scratch, family)
+        settings = EngineSettings(str(folder), kv_cache_memory=2**22, host_cache_memory=host, cache_dir=disk)
+        with rig.engine(replace(settings, graphs=False), torch.float32) as engine:
             _replies(engine, [prompt], 1)
-            _replies(engine, [prompt[::-1]], 1)
+            with engine.core.lock:
+                for keeper in engine.core.store.keepers.values():
+                    while keeper.pool.cached:
+                        keeper.pool.evict()
+            _replies(engine, [[1]], 1)
             (reply,) = _replies(engine, [prompt], 1)
             restored = engine.stats().tiers[name].hits
-        yield Check(
-            f"restored from {name}, against transformers",
-            Oracle(folder).errors(prompt, reply).max().item() if restored else 1,
-            1e-3,
-        )
+        error = Oracle(folder).errors(prompt, reply).max().item() if restored else 1
+        yield Check(f"{family} restored from {name}, against transformers", error, 1e-3)
 
 
 def forward_never_waits(rig: Rig, scratch: Path) -> Iterator[Check]:
     """A mixed step, which no graph covers, with torch set to raise at any wait for the device."""
-    if rig.toy:
-        return
-    with rig.engine(EngineSettings(str(scratch / "qwen3"), kv_cache_memory=2**22, graphs=False), rig.half) as engine:
-        runner = engine.core.runner
-        batch = paged_batch(runner.model.kernels, Heads(6, 2, 32), [Span([1] * 90, 0, [0, 1]), Span([1], 70, [2, 3])])
-        waits = 0
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            with torch.inference_mode():
-                runner.model.forward(batch, runner.pool.unbind())
-        except RuntimeError:
-            waits = 1
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        yield Check("waits for the device in a forward pass", waits, 0)
+    spans = [Span([1] * 90, 0, [0, 1], 1, [0, 1], {90: 0}), Span([1], 70, [2, 3], 1, [2, 3], {70: 1, 71: 2})]
+    for family in () if rig.toy else _ONE_OF_EACH_KIND:
+        settings = EngineSettings(str(_saved(scratch, family)), kv_cache_memory=2**22, graphs=False)
+        with rig.engine(settings, rig.half) as engine, torch.inference_mode():
+            runner, waits = engine.core.runner, 0
+            batch = Arrangement(spans, runner.model.tiling).batch(runner.device)
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                runner.model.forward(batch, runner.memory)
+            except RuntimeError:
+                waits = 1
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        yield Check(f"{family}, waits for the device in a forward pass", waits, 0)
 
 
 STEPS = (

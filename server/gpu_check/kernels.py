@@ -1,18 +1,24 @@
 """Each kernel of a back end, beside the reference."""
 
 import random
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from hotzone.kernels.batch import BLOCK_SIZE, Arrangement, PagedBatch, Span
-from hotzone.kernels.quantized import Coding, Quantized
-from hotzone.kernels.reference import Kernels, Norm
+from hotzone.kernels.arrangement import Arrangement, Tiling
+from hotzone.kernels.batch import BLOCK_SIZE, Kind, Pages, Span
+from hotzone.kernels.parameters import Activation, DeltaRule, DeltaShape, Norm, Rope
+from hotzone.kernels.quantized import Coding, Matrix, Quantized
+from hotzone.kernels.reference import Kernels
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 """Of the largest error, relative to the largest value."""
+
+Shape = TypeVar("Shape")
+Sequences = Sequence[tuple[int, int]]
+"""Each is (cached tokens, new tokens)."""
 
 
 class Heads(NamedTuple):
@@ -20,52 +26,80 @@ class Heads(NamedTuple):
     kv: int
     size: int
     normed: bool = False
+    """Then only half of each head is rotated, too."""
+    window: int = 0
 
 
-def paged_batch(kernels: Kernels, heads: Heads, spans: Sequence[Span], *, padded: bool = False) -> PagedBatch:
-    arrangement = Arrangement(spans, kernels.tiling(heads.queries // heads.kv, heads.size))
-    own = arrangement.layout
-    layout = own._replace(tokens=own.tokens + padded, short_tiles=own.short_tiles + padded)
-    return layout.view(torch.from_numpy(arrangement.flat(layout)).to(kernels.device))
+class _Noise:
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels, self._generator = kernels, torch.Generator().manual_seed(0)
+
+    def __call__(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self._kernels.device, self._kernels.dtype)
+
+    def norm(self, size: int) -> Norm:
+        return Norm(self(size).float(), 1e-5)
+
+    def matrix(self, coding: Coding | None, outputs: int, inputs: int) -> Matrix:
+        if coding is None:
+            return self(outputs, inputs)
+        top = {Coding.INT8: 256, Coding.INT4: 16, Coding.FP8: 126}[coding]
+        codes, zeros = (
+            torch.randint(top, (outputs, n), generator=self._generator, dtype=torch.uint8).to(self._kernels.device)
+            for n in (inputs, inputs // 32)
+        )
+        if coding is Coding.FP8:
+            codes, zeros = codes | (codes & 1) << 7, zeros * 0
+        return Quantized(coding, codes, self(*zeros.shape).float() / 100, zeros)
 
 
-def kernel_errors(kernels: Kernels, heads: Heads, sequences: Sequence[tuple[int, int]]) -> dict[str, float]:
-    """Each sequence is (cached tokens, new tokens). Their blocks are scattered through a pool full of NaN.
-
-    Those with the same number of cached tokens share their full blocks.
-    """
-    ours = _results(kernels, heads, sequences)
-    expected = _results(Kernels(kernels.device, kernels.dtype), heads, sequences)
+def errors(
+    results: Callable[[Kernels, Shape, Sequences], dict[str, Tensor]], kernels: Kernels, shape: Shape, batch: Sequences
+) -> dict[str, float]:
+    ours, expected = (results(one, shape, batch) for one in (kernels, Kernels(kernels.device, kernels.dtype)))
     return {
         name: ((ours[name].float() - value.float()).abs().max() / value.abs().max()).nan_to_num(torch.inf).item()
         for name, value in expected.items()
     }
 
 
-def _results(kernels: Kernels, heads: Heads, sequences: Sequence[tuple[int, int]]) -> dict[str, Tensor]:
-    generator = torch.Generator().manual_seed(0)
-
-    def noise(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(kernels.device, kernels.dtype)
-
-    rows, width = sum(new for _, new in sequences), heads.queries * heads.size
-    residual = noise(rows, width).float()
+def by_token(kernels: Kernels, width: int, sequences: Sequences) -> dict[str, Tensor]:
+    noise, rows = _Noise(kernels), sum(new for _, new in sequences)
+    residual, (look_up, _) = noise(rows, width).float(), kernels.tied(noise(rows + 70, width))
     results = {
         "linear": kernels.linear(noise(width + 10, width), noise(width + 10))(noise(rows, width)),
-        "add_rms_norm": kernels.add_rms_norm(noise(rows, width), residual, Norm(noise(width), 1e-5)),
+        "lookup": look_up(torch.arange(70, 70 + rows, dtype=torch.int32, device=kernels.device)),
+        "rms_norm": kernels.rms_norm(noise(rows, width), noise.norm(width)),
+        "rms_norm of a sum": kernels.rms_norm(noise(rows, width), noise.norm(width), residual),
         "residual": residual,
-        "gated_silu": kernels.gated_silu(4 * noise(rows, 2 * width)),
     }
+    for activation in Activation:
+        gates, x = (4 * noise(rows, 2 * width)).chunk(2, dim=1)
+        results[f"{activation.name.lower()} gate"] = kernels.gate(gates, x, activation)
+    for coding in Coding:
+        product = kernels.linear(noise.matrix(coding, 70, 192), noise(70))
+        results[f"{coding.name.lower()} linear"] = product(noise(rows, 192))
+    starts = torch.tensor([0, rows // 5, rows // 5, rows], device=kernels.device)
+    for name, kind, inputs in (("plain", None, 88), ("int4", Coding.INT4, 96)):
+        experts = kernels.grouped_linear([noise.matrix(kind, 40, inputs) for _ in range(3)])
+        results[f"{name} experts"] = experts(noise(rows, inputs), starts)
+    return results
 
-    for coding, top in ((Coding.INT8, 256), (Coding.INT4, 16), (Coding.FP8, 126)):
-        codes, zeros = (
-            torch.randint(top, (70, n), generator=generator, dtype=torch.uint8).to(kernels.device) for n in (192, 6)
-        )
-        if coding is Coding.FP8:
-            codes, zeros = codes | (codes & 1) << 7, zeros * 0
-        weight = Quantized(coding, codes, noise(70, 6).float() / 100, zeros)
-        results[f"{coding.name.lower()} linear"] = kernels.quantized_linear(weight, noise(70))(noise(rows, 192))
 
+def pages_of(kernels: Kernels, heads: Heads, spans: Sequence[Span], *, padded: bool = False) -> Pages:
+    short, long = kernels.tile_tokens(heads.queries // heads.kv, heads.size)
+    if heads.window:
+        spans = [span._replace(blocks=(), window_blocks=span.blocks) for span in spans]
+    tiling = Tiling(short, long_in_window=long, window=heads.window) if heads.window else Tiling(short, long)
+    arrangement = Arrangement(spans, tiling)
+    own = arrangement.layout
+    layout = own._replace(tokens=own.tokens + padded, short_tiles=own.short_tiles + padded)
+    return arrangement.batch(kernels.device, layout).pages[Kind.WINDOW if heads.window else Kind.FULL]
+
+
+def attention(kernels: Kernels, heads: Heads, sequences: Sequences) -> dict[str, Tensor]:
+    """Blocks are scattered through a pool full of NaN. Sequences with as many cached tokens share their full blocks."""
+    noise, rows, width = _Noise(kernels), sum(new for _, new in sequences), heads.queries * heads.size
     sizes = [-(-(cached + new) // BLOCK_SIZE) for cached, new in sequences]
     free = random.Random(0).sample(range(sum(sizes)), sum(sizes))
     tables = [[free.pop() for _ in range(size)] for size in sizes]
@@ -73,19 +107,38 @@ def _results(kernels: Kernels, heads: Heads, sequences: Sequence[tuple[int, int]
         twin = tables[[other for other, _ in sequences].index(cached)]
         table[: cached // BLOCK_SIZE] = twin[: cached // BLOCK_SIZE]
     kv = kernels.zeros(sum(sizes), heads.kv, 2, BLOCK_SIZE, heads.size).fill_(torch.nan)
-    angles = 3 * noise(max(sizes) * BLOCK_SIZE, heads.size // 2).float()
-    rotations = torch.cat((angles.cos(), angles.sin()), dim=1)
-    norms = (Norm(noise(heads.size), 1e-5), Norm(noise(heads.size), 1e-5)) if heads.normed else None
+    angles = 3 * noise(max(sizes) * BLOCK_SIZE, heads.size // (4 if heads.normed else 2)).float()
+    norms = [noise.norm(heads.size) for _ in range(3 * heads.normed)]
+    rope = Rope(heads.queries, torch.cat((angles.cos(), angles.sin()), dim=1), heads.size // 2, *norms)
 
-    def store(spans: list[Span], padded: bool) -> tuple[Tensor, PagedBatch]:
-        batch = paged_batch(kernels, heads, spans, padded=padded)
-        qkv = noise(len(batch.tokens), width + 2 * heads.kv * heads.size)
-        return kernels.rope_and_store(qkv, rotations, norms, kv, batch), batch
+    def store(spans: list[Span], padded: bool) -> tuple[Tensor, Pages]:
+        pages = pages_of(kernels, heads, spans, padded=padded)
+        qkv = noise(len(pages.slots), width + 2 * heads.kv * heads.size + 16)[:, :-16]
+        return kernels.rope_and_store(qkv, rope, kv, pages), pages
 
     pairs = list(zip(sequences, tables, strict=True))
     for (cached, _), table in pairs:
         if cached:
             store([Span([0] * cached, 0, table)], False)
-    queries, batch = store([Span([0] * new, cached, table) for (cached, new), table in pairs], True)
-    attended = kernels.attention(queries, kv, batch, heads.size**-0.5)
-    return results | {"rope_and_store": queries[:rows], "attention": attended[:rows]}
+    queries, pages = store([Span([0] * new, cached, table) for (cached, new), table in pairs], True)
+    return {
+        "rope_and_store": queries[:rows],
+        "rope alone": kernels.rope_and_store(noise(len(queries), width), rope, kv, pages)[:rows],
+        "attention": kernels.attention(queries, kv, pages, heads.size**-0.5, heads.window)[:rows],
+    }
+
+
+def recurrence(kernels: Kernels, shape: DeltaShape, sequences: Sequences) -> dict[str, Tensor]:
+    """Each sequence saves its state after its first token, a third of the way and at its end."""
+    noise, heads, spans = _Noise(kernels), shape.value_heads, []
+    for number, (cached, new) in enumerate(sequences):
+        places = [cached] * bool(cached) + [cached + 1, cached + 1 + new // 3, cached + new]
+        spans.append(Span([0] * new, cached, snapshots={end: 4 * number + n for n, end in enumerate(places)}))
+    arrangement = Arrangement(spans, Tiling(chunk=kernels.chunk))
+    padded = arrangement.layout._replace(short_runs=arrangement.layout.short_runs + 1)
+    rates, biases = (noise(heads).float() - 3).exp(), noise(heads).float()
+    rule = DeltaRule(shape, noise(shape.taps, shape.channels).float(), rates, biases)
+    states = noise(4 * len(spans), shape.state_size).float()
+    x = noise(padded.tokens, shape.channels + shape.values + 2 * heads)
+    out = kernels.delta_rule(x, rule, states, arrangement.batch(kernels.device, padded).runs)
+    return {"delta_rule": out, "recurrent states": states}

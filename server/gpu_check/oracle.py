@@ -1,12 +1,14 @@
 """Tiny random models, and transformers' answers for them."""
 
+import re
 from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from hotzone.models.tokenizer import byte_tokenizer
 from hotzone.server.engine.request import Logprob
@@ -23,6 +25,26 @@ _TINY = {
     "eos_token_id": None,
 }
 _STRETCHED = {"rope_theta": 10000.0, "factor": 8.0, "original_max_position_embeddings": 128}
+_SLIDING: dict[str, Any] = {
+    "head_dim": 16,
+    "sliding_window": 40,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+_EXPERTS = {"num_experts": 5, "moe_intermediate_size": 48}
+_RECURRENT = {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+_GEMMA4 = _SLIDING | {
+    "global_head_dim": 32,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "final_logit_softcapping": 5.0,
+}
 
 TINY_MODELS: dict[str, dict[str, Any]] = {
     "llama": {
@@ -32,25 +54,62 @@ TINY_MODELS: dict[str, dict[str, Any]] = {
     },
     "qwen2": {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "yarn", **_STRETCHED}},
     "qwen3": {"head_dim": 32},
+    "mistral": {"sliding_window": 40},
+    "ministral": _SLIDING,
+    "ministral3": {"head_dim": 16, "rope_parameters": {"rope_type": "yarn", "llama_4_scaling_beta": 0.3, **_STRETCHED}},
+    "qwen3_moe": _EXPERTS | {"num_experts_per_tok": 2, "norm_topk_prob": False, "mlp_only_layers": [0]},
+    "qwen3_5_text": _RECURRENT,
+    "qwen3_5_moe_text": _RECURRENT | _EXPERTS | {"num_experts_per_tok": 3, "shared_expert_intermediate_size": 40},
+    "gemma3_text": _SLIDING
+    | {
+        "query_pre_attn_scalar": 24,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1000.0},
+            "full_attention": {"rope_type": "linear", "rope_theta": 50000.0, "factor": 8.0},
+        },
+    },
+    # Every option of its sizes at once.
+    "gemma4_text": _GEMMA4
+    | _EXPERTS
+    | {
+        "enable_moe_block": True,
+        "top_k_experts": 2,
+        "hidden_size_per_layer_input": 16,
+        "vocab_size_per_layer_input": 300,
+    }
+    | {"num_hidden_layers": 4, "layer_types": 2 * _SLIDING["layer_types"]}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "gemma4_unified_text": _GEMMA4,
 }
 
 
+def tiny_config(family: str, **overrides: Any) -> PreTrainedConfig:
+    return AutoConfig.for_model(family, **deepcopy(_TINY | TINY_MODELS[family] | overrides))
+
+
 def save_random_model(folder: Path, family: str, shard_size: str = "1GB", **overrides: Any) -> Path:
+    return save_randomised(AutoModelForCausalLM.from_config(tiny_config(family, **overrides)), folder, shard_size)
+
+
+def save_randomised(model: PreTrainedModel, folder: Path, shard_size: str = "1GB") -> Path:
     """Every parameter is random: norms at one and biases at zero would hide mistakes."""
-    config = AutoConfig.for_model(family, **(_TINY | TINY_MODELS[family] | overrides))
-    model = AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
-        spread = 0.3 if parameter.dim() == 1 else 1.5 / parameter.shape[-1] ** 0.5
-        parameter.data.normal_(1.0 if name.endswith("norm.weight") else 0.0, spread, generator=generator)
+    for name, tensor in model.state_dict().items():
+        centre = 1.0 if re.search(r"norm(_\d)?\.weight$|scale$|scalar$", name) else 0.0
+        if name.endswith("A_log"):
+            centre = -3.0  # so that a state outlasts a block of tokens
+        if tensor.is_floating_point():
+            tensor.normal_(centre, 0.3 if tensor.dim() < 2 else 1.5 / tensor.shape[-1] ** 0.5, generator=generator)
     model.save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save_pretrained(folder)
     return folder
 
 
 class Oracle:
-    def __init__(self, model: str | Path, dtype: torch.dtype = torch.float32) -> None:
-        self._model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    def __init__(
+        self, model: str | Path, dtype: torch.dtype = torch.float32, loader: Any = AutoModelForCausalLM
+    ) -> None:
+        self._model: PreTrainedModel = loader.from_pretrained(model, dtype=dtype)
 
     @torch.inference_mode()
     def distributions(self, tokens: Sequence[int], start: int) -> Tensor:

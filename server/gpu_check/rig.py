@@ -1,7 +1,7 @@
 """Where the checks run: on a card, or at toy size in Triton's interpreter."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
@@ -29,6 +29,8 @@ def rerun_in_place(step: Step) -> Step:
 @dataclass(frozen=True)
 class Rig:
     toy: bool
+    families: Sequence[str] = ()
+    """To run the engine on, if not all."""
 
     @property
     def device(self) -> torch.device:
@@ -46,7 +48,7 @@ class Rig:
 
     def engine(self, settings: EngineSettings, dtype: torch.dtype) -> Engine:
         if self.toy:
-            settings = replace(settings, max_running=4, kv_cache_memory=settings.kv_cache_memory or 2**22)
+            settings = replace(settings, max_running=3, kv_cache_memory=settings.kv_cache_memory or 2**22)
         if settings.host_cache_memory is None:
             settings = replace(settings, host_cache_memory=0)
         recorder = rerun_in_place if self.toy else None

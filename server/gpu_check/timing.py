@@ -14,12 +14,13 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig
 
-from hotzone.kernels.batch import BLOCK_SIZE, Span
-from hotzone.models.config import ModelConfig
+from hotzone.kernels.batch import BLOCK_SIZE, Kind, Span
+from hotzone.models.footprint import Footprint
 from hotzone.server.cache.chain import Scope
+from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import Finish, Request, Sampling
 from hotzone.server.engine.settings import EngineSettings
-from hotzone.server.gpu_check.kernels import Heads, paged_batch
+from hotzone.server.gpu_check.kernels import Heads, pages_of
 from hotzone.server.gpu_check.rig import Rig
 from hotzone.server.measure.speed import Speed, measure
 from hotzone.server.measure.targets import InProcess
@@ -42,6 +43,12 @@ def _shape(family: str, layers: int, hidden: int, inner: int, heads: int, kv: in
 SHAPES = {
     "Llama-3.2-1B": _shape("llama", 16, 2048, 8192, 32, 8, 128256) | {"tie_word_embeddings": True},
     "Qwen3-8B": _shape("qwen3", 36, 4096, 12288, 32, 8, 151936),
+    "Qwen3.5-0.8B": _shape("qwen3_5_text", 24, 1024, 3584, 8, 2, 248320)
+    | {"head_dim": 256, "linear_num_value_heads": 16, "tie_word_embeddings": True},
+    "Gemma-4-E2B": _shape("gemma4_text", 35, 1536, 6144, 8, 1, 262144)
+    | {"head_dim": 256, "num_kv_shared_layers": 20, "use_double_wide_mlp": True}
+    | {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7},
+    "Qwen3-30B-A3B, a quarter of its layers": _shape("qwen3_moe", 12, 2048, 6144, 32, 4, 151936) | {"head_dim": 128},
 }
 TOY_SHAPES = {"toy": _shape("llama", 1, 32, 64, 2, 1, 256)}
 
@@ -70,28 +77,27 @@ def models(rig: Rig, scratch: Path, ceilings: Ceilings) -> Iterator[str]:
     for name, shape in (TOY_SHAPES if rig.toy else SHAPES).items():
         gc.collect()  # the pool is sized from free memory, so the last engine must be gone
         with rig.engine(save_shape(scratch, name, shape), rig.half) as engine:
-            config = engine.core.runner.model.config
             for context in contexts:
                 # The first run compiles what this length needs.
                 _, *timed = (asyncio.run(measure(InProcess(engine), context, tokens, streams)) for _ in range(runs + 1))
-                yield _describe(name, config, Speed.median(timed), streams, ceilings)
+                yield _describe(name, engine, Speed.median(timed), streams, ceilings)
         del engine
 
 
-def _describe(name: str, config: ModelConfig, speed: Speed, streams: int, ceilings: Ceilings) -> str:
-    hidden, queries, keys = (
-        config.source.hidden_size,
-        config.heads * config.head_size,
-        config.kv_heads * config.head_size,
-    )
-    layer = hidden * (2 * queries + 2 * keys + 3 * config.source.intermediate_size)
-    bytes_per_token = 2 * (config.layers * (layer + 2 * keys * speed.context) + hidden * config.vocabulary)
-    flops_per_token = 2 * config.layers * (layer + queries * speed.context)
+def _describe(name: str, engine: Engine, speed: Speed, streams: int, ceilings: Ceilings) -> str:
+    """The shares are given where every token meets every weight: not with experts, or layers that prefill skips."""
+    model, prefill_share, decode_share = engine.core.runner.model, "", ""
+    if not (model.has_readers or model.config.option("num_experts")):
+        config = model.config
+        weights = sum(outputs * inputs for outputs, inputs in Footprint.of(config).matrices)
+        queries = sum(config.heads * layer.head_size for layer in config.layers if layer.kind is Kind.FULL)
+        flops = 2 * (weights + queries * speed.context)
+        read = 2 * (weights + config.hidden * config.vocabulary) + engine.state_bytes(speed.context)
+        prefill_share = f" ({speed.prefill * flops / ceilings.matmul:.0%} of matmul)"
+        decode_share = f" ({speed.decode * read / ceilings.bandwidth:.0%} of bandwidth)"
     return (
-        f"{name} at {speed.context:,}: "
-        f"prefill {speed.prefill:,.0f} tokens/s ({speed.prefill * flops_per_token / ceilings.matmul:.0%} of matmul), "
-        f"decode {speed.decode:,.0f} ({speed.decode * bytes_per_token / ceilings.bandwidth:.0%} of bandwidth), "
-        f"{streams} streams {speed.concurrent_decode:,.0f}"
+        f"{name} at {speed.context:,}: prefill {speed.prefill:,.0f} tokens/s{prefill_share}, "
+        f"decode {speed.decode:,.0f}{decode_share}, {streams} streams {speed.concurrent_decode:,.0f}"
     )
 
 
@@ -116,7 +122,7 @@ def sample_session(rig: Rig, scratch: Path, ceilings: Ceilings) -> Iterator[str]
             computed = sum(finish.prompt_tokens for finish in finishes) - reused
             yield (
                 f"sample session on {name}, {mode}: {computed:,} tokens "
-                f"computed, {reused * engine.block_bytes // engine.block_size:,} bytes reused, "
+                f"computed, {engine.state_bytes(reused):,} bytes reused, "
                 f"{1000 * sum(finish.prefill_seconds for finish in finishes):,.1f} ms of prefill"
             )
 
@@ -129,8 +135,8 @@ def attention(rig: Rig, scratch: Path, ceilings: Ceilings) -> Iterator[str]:
     queries = kernels.zeros(prefill, heads.queries, heads.size).normal_()
 
     def seconds(span: Span) -> float:
-        batch = paged_batch(kernels, heads, [span])
-        return rig.seconds(lambda: kernels.attention(queries[: len(span.tokens)], kv, batch, heads.size**-0.5))
+        pages = pages_of(kernels, heads, [span])
+        return rig.seconds(lambda: kernels.attention(queries[: len(span.tokens)], kv, pages, heads.size**-0.5))
 
     flat = queries.transpose(0, 1)[None].contiguous()
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
