@@ -10,8 +10,9 @@ CPU_TORCH := torch==2.13.0+cpu
 serve: $(VENV)/.runtime  ## make serve ARGS="Qwen/Qwen3-4B --port 8080"
 	$(BIN)/hotzone serve $(ARGS)
 
+# Two processes share the cores, so neither may spin while it waits.
 test: $(VENV)/.dev
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev build/hotzone
 	$(BIN)/ruff check .

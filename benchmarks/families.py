@@ -15,6 +15,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from workloads import in_turn
 
+from hotzone.models.config import ModelConfig
+from hotzone.models.footprint import Footprint
 from hotzone.models.hub import locate
 from hotzone.models.tokenizer import byte_tokenizer
 from hotzone.server.gpu_check.timing import SHAPES
@@ -73,7 +75,9 @@ async def quantised(options: argparse.Namespace, stack: ExitStack) -> None:
         )
     for name, server in peers.items():
         resident = psutil.Process(server.process.pid).memory_info().rss - POOL
-        print(f"{name}: {resident / 1e6:,.0f} MB resident beside the pool")
+        config = ModelConfig.read(folders[name])
+        weights = Footprint.of(config).size(torch.bfloat16, config.scheme)
+        print(f"{name}: {weights / 1e6:,.0f} MB of weights, {resident / 1e6:,.0f} MB resident beside the pool")
 
 
 async def main() -> None:

@@ -35,12 +35,12 @@ class Server:
 
 
 @contextmanager
-def _started(command: Sequence[str | Path], env: Mapping[str, str]) -> Iterator[Server]:
+def _started(command: Sequence[str | Path], env: Mapping[str, str], name: str = "model") -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url, began = f"http://127.0.0.1:{port}", time.perf_counter()
     with tempfile.TemporaryFile() as log:
-        line = [*command, "--host", "127.0.0.1", "--port", str(port), "--served-model-name", "model"]
+        line = [*command, "--host", "127.0.0.1", "--port", str(port), "--served-model-name", name]
         process = subprocess.Popen(line, env={**os.environ, **env}, stdout=log, stderr=log, start_new_session=True)
         try:
             while not _answers(url):
@@ -68,13 +68,13 @@ def _answers(url: str) -> bool:
 
 
 @contextmanager
-def hotzone(model: Path, *options: str, scripts: Path | None = None) -> Iterator[Server]:
+def hotzone(model: Path, *options: str, scripts: Path | None = None, name: str = "model") -> Iterator[Server]:
     """With `scripts`, a JSON list of lists of tokens, its replies are those, in order."""
     program = (
         [str(Path(__file__).with_name("steered_serve.py")), str(scripts)] if scripts else ["-m", "hotzone.server.cli"]
     )
     command = [sys.executable, *program, "serve", str(model), "--dtype", "bfloat16", *options]
-    with _started(command, {}) as server:
+    with _started(command, {}, name) as server:
         yield server
 
 

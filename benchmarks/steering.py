@@ -45,10 +45,10 @@ class Steering:
 
 
 @contextmanager
-def in_thread(chat: Chat, access: Access | None = None) -> Iterator[str]:
+def in_thread(chat: Chat, access: Access | None = None, name: str = "model") -> Iterator[str]:
     """Serves HTTP from this process, and gives the URL."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(create_app(chat, "model", access), log_level="warning"))
+        server = uvicorn.Server(uvicorn.Config(create_app(chat, name, access), log_level="warning"))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

@@ -1,4 +1,4 @@
-"""Read conversations in OpenAI's chat format, as requests and recorded sessions hold them."""
+"""Conversations in OpenAI's chat format, as requests and recorded sessions hold them."""
 
 import json
 from collections import Counter
@@ -70,6 +70,20 @@ def read_part(part: object, place: str) -> str:
     if kind not in _TEXT_FIELDS:
         raise ConversationError(f"{place} has the type {kind!r}: only text is supported, not images, audio or files")
     return expect(fields.get(_TEXT_FIELDS[kind]), str, f"{place}.{_TEXT_FIELDS[kind]}")
+
+
+def write_message(message: Message) -> dict[str, Any]:
+    optional = {
+        "reasoning_content": message.reasoning,
+        "tool_calls": [write_call(call) for call in message.tool_calls],
+        "tool_call_id": message.tool_call_id,
+        "name": message.name,
+    }
+    return {"role": message.role, "content": message.content} | {key: value for key, value in optional.items() if value}
+
+
+def write_call(call: ToolCall) -> dict[str, Any]:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _message(item: object, index: int) -> Message:

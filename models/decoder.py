@@ -22,10 +22,11 @@ class Decoder:
         self.has_readers = not config.layers[-1].stores
         """Whether the last layers store nothing, so that only the tokens whose output is wanted need pass them."""
 
-        numbers = range(len(config.layers))
+        numbers, console = range(len(config.layers)), Console(stderr=True)
+        quiet = not (progress and console.is_terminal)
         self._layers = [
             Layer(build.within(f"layers.{number}"), number)
-            for number in track(numbers, "Loading weights", console=Console(stderr=True), disable=not progress)
+            for number in track(numbers, "Loading weights", console=console, transient=True, disable=quiet)
         ]
         self._last_storing = self._layers[sum(layer.stores for layer in config.layers) - 1]
         self._norm = build.norm("norm")

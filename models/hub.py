@@ -1,6 +1,7 @@
 """Find a model's files: in a folder, or on the Hugging Face hub."""
 
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import (
@@ -10,11 +11,19 @@ from huggingface_hub.errors import (
     LocalEntryNotFoundError,
     RepositoryNotFoundError,
 )
+from huggingface_hub.utils.tqdm import tqdm
 
 from hotzone.models.errors import ModelError
 
 _DESCRIPTION = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 _WEIGHTS = ["model*.safetensors", "gptq_model*.safetensors"]
+
+
+class _LateBar(tqdm):
+    """Shows only once a download takes a while. Most starts find every file in the cache."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **(options | {"delay": 2}))
 
 
 def locate(model: str, *, weights: bool) -> Path:
@@ -29,7 +38,7 @@ def locate(model: str, *, weights: bool) -> Path:
 
 def _download(model: str, patterns: list[str]) -> Path:
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_LateBar))
     except GatedRepoError as error:
         raise ModelError(f"{model} is gated: accept its licence on huggingface.co, then run `hf auth login`") from error
     except (RepositoryNotFoundError, HFValidationError) as error:

@@ -1,6 +1,7 @@
 """A model's tokenizer, and the bytes that each of its tokens stands for."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -47,11 +48,14 @@ class TokenBytes(dict[int, bytes]):
         """Special tokens are no part of a reply's text."""
         return b"" if token in self._special else self[token]
 
+    def spell(self, tokens: Iterable[int]) -> str:
+        return b"".join(self[token] for token in tokens).decode(errors="replace")
+
     def __missing__(self, token: int) -> bytes:
-        self[token] = self._spell(token)
+        self[token] = self._bytes_of(token)
         return self[token]
 
-    def _spell(self, token: int) -> bytes:
+    def _bytes_of(self, token: int) -> bytes:
         piece = self._tokenizer.id_to_token(token)
         if piece is None:  # embedding tables are often padded beyond the vocabulary
             return b""

@@ -63,7 +63,7 @@ def test_cold_warm_forked_chunked_and_batched(model):
 def test_under_pools_that_evict_and_preempt(model, monkeypatch, overlap):
     name, oracle = model
     units = {Kind.FULL: 6, Kind.WINDOW: 4, Kind.RECURRENT: 13}
-    monkeypatch.setattr(memory, "share_out", lambda size, model, *_: {kind: units[kind] for kind in model.states})
+    monkeypatch.setattr(memory, "share_out", lambda size, states, *_: {kind: units[kind] for kind in states})
     core = core_for(name, token_budget=64, overlap=overlap)
     agreed(core, oracle, *(random_tokens(length, length) for length in (60, 61, 125, 58, 190, 62)), tokens=10)
     pools = [keeper.pool for keeper in core.store.keepers.values()]

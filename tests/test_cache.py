@@ -143,7 +143,7 @@ class Traffic(RuleBasedStateMachine):
             pool, held = keeper.pool, Counter(n for job in self.scheduler.running for n in keeper.held(job.chain))
             assert held == {block.number: block.users for block in pool.blocks if block.users}
             assert pool.available == len(pool.blocks) - len(held)
-            assert +pool.cached_by == Counter(
+            assert Counter({key: own.total() for key, own in pool.cached_by.items()}) == Counter(
                 block.api_key for block in pool.blocks if block.tokens and not block.users
             )
 

@@ -3,7 +3,9 @@ import socket
 import subprocess
 import sys
 
+import httpx
 import pytest
+from huggingface_hub.errors import GatedRepoError
 from typer.testing import CliRunner
 
 from hotzone.server.cli.main import app
@@ -42,3 +44,37 @@ def test_bench_measures_a_url_and_an_engine(server, tiny_model):
     for target in (["--url", f"{server.url}/v1"], [tiny_model(), "--kv-cache-memory", "4MB"]):
         (speed,) = json.loads(run("bench", *target, *SMALL_BENCH).stdout)
         assert speed["context"] == 70 and min(speed.values()) > 0
+
+
+def test_the_start_says_what_is_served_and_what_to_try(server):
+    said = server.log.read_text()
+    for words in (
+        "SmolLM2-135M",
+        "cpu, in float32",
+        "5,824 tokens in 255.9 MiB",
+        f"{server.url}/\n",
+        f"chat --url {server.url}",
+    ):
+        assert words in said
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--kv-cache-memory", "1KB"], "raise --kv-cache-memory"),
+        (["--kv-cache-memory", "900TB"], "are free beside the weights"),
+        (["--record", "/dev/null/x"], "cannot record to /dev/null/x"),
+    ],
+)
+def test_too_little_memory_or_nowhere_to_record_gets_one_line(tiny_model, flags, cause):
+    result = run("serve", tiny_model(), "--port", "0", *flags)
+    assert result.exit_code == 1 and result.stderr.count("\n") == 1 and cause in result.stderr
+
+
+def test_a_gated_model_gets_one_line(monkeypatch):
+    def gated(*_, **__):
+        raise GatedRepoError("gated", response=httpx.Response(401, request=httpx.Request("GET", "http://127.0.0.1")))
+
+    monkeypatch.setattr("hotzone.models.hub.snapshot_download", gated)
+    result = run("serve", "owner/model", "--port", "0")
+    assert result.stderr.count("\n") == 1 and "owner/model is gated: accept its licence" in result.stderr

@@ -55,8 +55,8 @@ class Agent:
 @pytest.mark.parametrize("pressed", [False, True], ids=["with room", "in small pools"])
 @pytest.mark.parametrize("template", FAMILIES)
 def test_ten_turns_of_two_agents(chat_model, monkeypatch, template, pressed):
-    units = {Kind.FULL: 400, Kind.WINDOW: 24 if pressed else 400, Kind.RECURRENT: 25 if pressed else 200}
-    monkeypatch.setattr(memory, "share_out", lambda size, model, *_: {kind: units[kind] for kind in model.states})
+    units = {Kind.FULL: 400, Kind.WINDOW: 24 if pressed else 400, Kind.RECURRENT: 32 if pressed else 200}
+    monkeypatch.setattr(memory, "share_out", lambda size, states, *_: {kind: units[kind] for kind in states})
     with Engine(EngineSettings(chat_model(FAMILIES[template]), dtype="float32", token_budget=128)) as engine:
         chat, seen = Chat(engine, real_template(template)), []
         first, second = (Agent(chat, template, task) for task in ("Read it.", "Fix it."))

@@ -246,7 +246,7 @@ def test_expiry_empties_every_tier_and_the_records_and_is_reported(start, quick_
         take_turn(chat, agent_session(*WORK[:1]), tools)
         time.sleep(0.5)
         eventually(lambda: not any(tier.cached for tier in engine.stats().tiers.values()) and not block_files(tmp_path))
-        eventually(lambda: b"Does secret" not in on_disk() and "step_3" not in repr(chat.records.all()))
+        eventually(lambda: b"Does secret" not in on_disk() and "step_3" not in repr(chat.memory.records.all()))
         report = take_turn(chat, agent_session(*WORK[:2]), tools)[1][-1].report
     assert (report.turn, report.miss.reason, report.reused_tokens) == ("cold", "expired", 0)
 

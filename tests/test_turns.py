@@ -147,7 +147,7 @@ def test_in_cache_mode_each_prompt_extends_the_last_even_across_restarts(chat, f
     last = []
     for number, end in enumerate(session.turns()):
         if number % 3 == 2:
-            chat.records.clear(lambda owner: True)
+            chat.memory.records.clear(lambda owner: True)
         turn, events = take_turn(chat, session.messages[:end], session.tools)
         assert list(turn.prompt.tokens[: len(last)]) == last
         assert events[-1].report.reused_tokens >= len(last)
@@ -172,13 +172,13 @@ def test_a_warm_turn_tokenises_and_compresses_only_what_is_new(chat, monkeypatch
 
 def test_rendering_makes_no_record(chat):
     chat.prepare(ChatRequest(read_conversation(work(2))), read_only=True)
-    assert chat.records.size == 0
+    assert chat.memory.records.size == 0
 
 
 def test_a_compressor_that_fails_leaves_the_text_and_is_counted(chat, monkeypatch):
     monkeypatch.setattr(noise, "clean", lambda *_: 1 / 0)
     turn, _ = take_turn(chat, agent_session(("make", "cc\n" * 99)))
-    assert "cc\n" * 99 in turn.prompt.text and chat.compressor_failures == 1
+    assert "cc\n" * 99 in turn.prompt.text and chat.preparer.compressor_failures == 1
 
 
 def test_records_are_bounded_and_kept_apart():

@@ -16,6 +16,7 @@ from hotzone.server.api.context import Server, ThisServer
 from hotzone.server.api.delivery import Json
 from hotzone.server.api.errors import Failure
 from hotzone.server.chat.turn import ChatRequest, Demands, Turn
+from hotzone.server.engine.request import Sampling
 
 router = APIRouter(route_class=TextRoute)
 
@@ -48,7 +49,7 @@ class MessagesBody(ChatBody):
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None
 
-    def request(self, server: Server) -> ChatRequest:
+    def request(self, defaults: Sampling, owner: str | None) -> ChatRequest:
         messages = [*self._system(), *(part for index, item in enumerate(self.messages) for part in _read(item, index))]
         # Tools that Anthropic would run itself, such as its web search, have no schema and are passed over.
         tools = [_as_function(tool) for tool in self.tools or () if "input_schema" in tool]
@@ -65,9 +66,9 @@ class MessagesBody(ChatBody):
             messages and messages[-1].role == "assistant" and messages[-1].content and not messages[-1].tool_calls
         )
         return self.assemble(
-            server,
+            owner,
             Conversation(tuple(messages), read_tools(tools)),
-            self.sampling(server.engine.defaults, stop=self.stop_sequences),
+            self.sampling(defaults, stop=self.stop_sequences),
             demands,
             self.thinking.get("type") != "disabled" if self.thinking else None,
             "open" if prefilled else "reply",
@@ -126,7 +127,7 @@ async def messages(body: MessagesBody, server: ThisServer) -> Response:
 
 @router.post("/v1/messages/count_tokens")
 def count_tokens(body: MessagesBody, server: ThisServer) -> Json:
-    return {"input_tokens": len(server.chat.prepare(body.request(server), read_only=True).prompt.tokens)}
+    return {"input_tokens": len(body.prepare(server, read_only=True).prompt.tokens)}
 
 
 def _usage(prompt: int, reused: int, generated: int) -> Json:

@@ -9,12 +9,13 @@ from importlib.metadata import version
 import uvicorn
 from fastapi import FastAPI
 
-from hotzone.server.api import anthropic_messages, openai_chat, openai_completions, openai_responses, utility
+from hotzone.server.api import anthropic_messages, dashboard, openai_chat, openai_completions, openai_responses, utility
 from hotzone.server.api.context import Server
 from hotzone.server.api.errors import handle_errors
 from hotzone.server.api.guard import Access, Guard
 from hotzone.server.api.metrics import Metrics
 from hotzone.server.chat.service import Chat
+from hotzone.server.dashboard.overview import Dashboard
 
 DRAIN_SECONDS = 30
 
@@ -22,10 +23,10 @@ DRAIN_SECONDS = 30
 def create_app(chat: Chat, model_name: str, access: Access | None = None) -> FastAPI:
     # The documentation pages would load scripts from elsewhere. /openapi.json is served.
     app = FastAPI(title="hotzone", version=version("hotzone"), docs_url=None, redoc_url=None)
-    app.state.server = Server(chat.engine, chat, Metrics(chat), model_name)
+    app.state.server = Server(chat.engine, chat, Metrics(chat), Dashboard(chat), model_name)
     handle_errors(app)
     app.add_middleware(Guard, access=access or Access())
-    for routes in (openai_chat, openai_completions, openai_responses, anthropic_messages, utility):
+    for routes in (openai_chat, openai_completions, openai_responses, anthropic_messages, utility, dashboard):
         app.include_router(routes.router)
     return app
 

@@ -9,7 +9,6 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict
 
 from hotzone.compression.conversation import ConversationError, parse_json
-from hotzone.server.api.context import Server
 from hotzone.server.cache.chain import Scope
 from hotzone.server.engine.request import Sampling
 
@@ -40,8 +39,8 @@ class Body(BaseModel):
     model: str | None = None
     cache_salt: str | None = None
 
-    def scope(self, server: Server) -> Scope:
-        return Scope(server.owner, self.cache_salt)
+    def scope(self, owner: str | None) -> Scope:
+        return Scope(owner, self.cache_salt)
 
 
 class GenerationBody(Body):

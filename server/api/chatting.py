@@ -25,11 +25,14 @@ class ChatBody(GenerationBody):
     cache_control: Json | None = None
 
     @abstractmethod
-    def request(self, server: Server) -> ChatRequest: ...
+    def request(self, defaults: Sampling, owner: str | None) -> ChatRequest: ...
+
+    def prepare(self, server: Server, *, read_only: bool = False) -> Turn:
+        return server.chat.prepare(self.request(server.engine.defaults, server.owner), read_only=read_only)
 
     def assemble(
         self,
-        server: Server,
+        owner: str | None,
         conversation: Conversation,
         sampling: Sampling,
         demands: Demands,
@@ -40,7 +43,7 @@ class ChatBody(GenerationBody):
         return ChatRequest(
             conversation,
             sampling,
-            self.scope(server),
+            self.scope(owner),
             variables,
             self.compression,
             demands,
@@ -71,7 +74,7 @@ def _marks(item: Any) -> Iterator[int]:
 
 async def respond(body: ChatBody, server: Server, writer: Callable[[Turn], Writer[Event]]) -> Response:
     def start() -> tuple[AsyncGenerator[Event, None], Writer[Event]]:
-        turn = server.chat.prepare(body.request(server))
+        turn = body.prepare(server)
         return server.chat.run(turn), writer(turn)
 
     return Delivery(*await asyncio.to_thread(start), server.metrics, stream=body.stream)

@@ -7,6 +7,7 @@ from fastapi import Depends, Request
 
 from hotzone.server.api.metrics import Metrics
 from hotzone.server.chat.service import Chat
+from hotzone.server.dashboard.overview import Dashboard
 from hotzone.server.engine.engine import Engine
 
 
@@ -15,6 +16,7 @@ class Server:
     engine: Engine
     chat: Chat
     metrics: Metrics
+    dashboard: Dashboard
     model_name: str
     owner: str | None = None
     """Stands for the API key of the request at hand."""

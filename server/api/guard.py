@@ -11,10 +11,11 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from hotzone.server.api.dashboard import PAGE
 from hotzone.server.api.errors import Failure
 
 MAX_BODY_BYTES = 64 * 2**20
-_OPEN_PATHS = frozenset({"/health"})
+_OPEN_PATHS = frozenset({"/health", *PAGE})
 
 
 def _owner(key: str) -> str:

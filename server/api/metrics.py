@@ -99,7 +99,9 @@ class Metrics(Collector):
         counts = asdict(stats.counters) | {"preemptions": stats.preemptions}
         for name, count in counts.items():
             yield CounterMetricFamily(f"hotzone_{name}", f"The engine's {name.replace('_', ' ')}", count)
-        yield CounterMetricFamily("hotzone_compressor_failures", "Results left as sent", self._chat.compressor_failures)
+        yield CounterMetricFamily(
+            "hotzone_compressor_failures", "Results left as sent", self._chat.preparer.compressor_failures
+        )
         yield GaugeMetricFamily("hotzone_requests_running", "Sequences being computed", stats.running)
         yield GaugeMetricFamily("hotzone_requests_waiting", "Sequences waiting for room", stats.waiting)
         memory = GaugeMetricFamily("hotzone_cache_bytes", "KV cache memory", labels=["tier", "state"])

@@ -7,15 +7,17 @@ from dataclasses import dataclass, field
 
 from fastapi import APIRouter, Response
 
-from hotzone.compression.openai_format import read_conversation
+from hotzone.compression.conversation import ToolCall
+from hotzone.compression.openai_format import read_conversation, write_call, write_message
 from hotzone.server.api.bodies import OpenAIBody, TextRoute
 from hotzone.server.api.chatting import ChatBody, openai_demands, respond
 from hotzone.server.api.context import Server, ThisServer
 from hotzone.server.api.delivery import Json, Writer
+from hotzone.server.chat.breakdown import Contents, breakdown
 from hotzone.server.chat.events import Arguments, CallStarted, Content, Ended, Event, Reasoning, Reported, Scored, Text
 from hotzone.server.chat.parsing import message_of
 from hotzone.server.chat.turn import ChatRequest
-from hotzone.server.engine.request import Logprob
+from hotzone.server.engine.request import Logprob, Sampling
 
 router = APIRouter(route_class=TextRoute)
 
@@ -31,15 +33,15 @@ class ChatCompletionBody(ChatBody, OpenAIBody):
     logprobs: bool | None = None
     top_logprobs: int | None = None
 
-    def request(self, server: Server) -> ChatRequest:
+    def request(self, defaults: Sampling, owner: str | None) -> ChatRequest:
         sampling = self.sampling(
-            server.engine.defaults,
+            defaults,
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )
         demands = openai_demands(self.tool_choice, self.parallel_tool_calls, self.response_format)
         thinks = self.reasoning_effort != "none" if self.reasoning_effort else None
-        return self.assemble(server, read_conversation(self.messages, self.tools), sampling, demands, thinks)
+        return self.assemble(owner, read_conversation(self.messages, self.tools), sampling, demands, thinks)
 
 
 @router.post("/v1/chat/completions")
@@ -50,8 +52,14 @@ async def chat_completions(body: ChatCompletionBody, server: ThisServer) -> Resp
 @router.post("/v1/chat/completions/render")
 def render(body: ChatCompletionBody, server: ThisServer) -> Json:
     """The prompt exactly as the model would get it."""
-    turn = server.chat.prepare(body.request(server), read_only=True)
+    turn = body.prepare(server, read_only=True)
     return {"prompt": turn.prompt.text, "token_ids": list(turn.prompt.tokens)}
+
+
+@router.post("/context")
+def context(body: ChatCompletionBody, server: ThisServer) -> Json:
+    """What would fill the prompt."""
+    return breakdown(Contents.of(body.prepare(server, read_only=True)), server.chat.template, server.engine.context)
 
 
 @dataclass
@@ -59,10 +67,6 @@ class _Choice:
     content: list[Content] = field(default_factory=list)
     logprobs: list[Json] = field(default_factory=list)
     calls: int = 0
-
-
-def _call(identifier: str, name: str, arguments: str) -> Json:
-    return {"id": identifier, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _reasoning(text: str | None) -> Json:
@@ -104,7 +108,7 @@ class _ChatWriter(Writer[Event]):
                 return _reasoning(event.text)
             case CallStarted():
                 choice.calls += 1
-                return {"tool_calls": [{"index": choice.calls - 1, **_call(event.id, event.name, "")}]}
+                return {"tool_calls": [{"index": choice.calls - 1, **write_call(ToolCall(event.id, event.name, ""))}]}
             case Arguments():
                 return {"tool_calls": [{"index": choice.calls - 1, "function": {"arguments": event.text}}]}
 
@@ -122,9 +126,9 @@ class _ChatWriter(Writer[Event]):
         choices = []
         for index, choice in enumerate(self._choices):
             reply = message_of(choice.content)
-            message = {"role": "assistant", "content": reply.content, **_reasoning(reply.reasoning)}
-            if calls := [_call(call.id, call.name, call.arguments) for call in reply.tool_calls]:
-                message |= {"content": reply.content or None, "tool_calls": calls}
+            message = write_message(reply) | _reasoning(reply.reasoning)
+            if reply.tool_calls and not reply.content:
+                message["content"] = None
             logprobs = {"content": choice.logprobs} if self._body.logprobs else None
             choices.append(
                 {"index": index, "message": message, "logprobs": logprobs, "finish_reason": self._reason(index)}

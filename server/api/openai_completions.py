@@ -42,7 +42,7 @@ class CompletionBody(OpenAIBody):
                 prompt = server.engine.tokenizer.encode(
                     prompt, add_special_tokens=self.add_special_tokens, verbose=False
                 )
-            requests.append(Request(cast(list[int], prompt), sampling, self.scope(server), score_from))
+            requests.append(Request(cast(list[int], prompt), sampling, self.scope(server.owner), score_from))
             server.engine.check(requests[-1])
         return requests
 

@@ -19,7 +19,7 @@ from hotzone.server.api.context import Server, ThisServer
 from hotzone.server.api.delivery import Json
 from hotzone.server.api.errors import Failure
 from hotzone.server.chat.turn import ChatRequest
-from hotzone.server.engine.request import RequestError
+from hotzone.server.engine.request import RequestError, Sampling
 
 router = APIRouter(route_class=TextRoute)
 
@@ -75,7 +75,7 @@ class ResponsesBody(ChatBody):
     previous_response_id: str | None = None
     conversation: Any = None
 
-    def request(self, server: Server) -> ChatRequest:
+    def request(self, defaults: Sampling, owner: str | None) -> ChatRequest:
         if self.previous_response_id or self.conversation:
             name = "previous_response_id" if self.previous_response_id else "conversation"
             raise RequestError(f"{name} is not supported: this server stores no responses, so send the whole input")
@@ -89,9 +89,9 @@ class ResponsesBody(ChatBody):
         tools = read_tools([{"type": "function", "function": tool.function} for tool in _declared(self.tools or [])])
         effort = (self.reasoning or {}).get("effort")
         return self.assemble(
-            server,
+            owner,
             Conversation(tuple(messages), tools),
-            self.sampling(server.engine.defaults, max_tokens=self.max_output_tokens),
+            self.sampling(defaults, max_tokens=self.max_output_tokens),
             openai_demands(self.tool_choice, self.parallel_tool_calls, self.text.format if self.text else None),
             effort != "none" if effort else None,
         )

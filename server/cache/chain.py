@@ -42,6 +42,7 @@ class Chain:
     def __init__(self, tokens: Iterable[int], root: bytes, block_size: int, scope: Scope) -> None:
         self.tokens = array("I", tokens)
         self.scope = scope
+        self.label = ""
         self.lifetimes: Mapping[int, int] = {}
         """By seconds: how many of the leading tokens are last in line for eviction for that long."""
         self.resume_points: set[int] = set()

@@ -63,10 +63,15 @@ def _checksum(fields: Mapping[str, str], data: Bytes) -> str:
 def write(file: Path, fields: Mapping[str, str], data: Bytes) -> None:
     """It is not synced: after a power cut, the checksum tells."""
     fields = {**fields, "version": VERSION}
+    write_whole(file, save({"data": data}, {**fields, "sha256": _checksum(fields, data)}))
+
+
+def write_whole(file: Path, content: bytes) -> None:
+    """For its owner alone. Readers see the old content or the new."""
     unfinished = file.with_suffix(_UNFINISHED)
     try:
         unfinished.touch(mode=0o600)
-        unfinished.write_bytes(save({"data": data}, {**fields, "sha256": _checksum(fields, data)}))
+        unfinished.write_bytes(content)
         unfinished.replace(file)
     finally:
         unfinished.unlink(missing_ok=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from hotzone.server.cache.chain import Chain
-from hotzone.server.cache.pool import EXPENDABLE, Block, BlockPool
+from hotzone.server.cache.pool import EXPENDABLE, SHARED, Block, BlockPool
 from hotzone.server.cache.tiers import Piece, Tier, Tiers
 
 Table = TypeVar("Table")
@@ -90,6 +90,7 @@ class Keeper(ABC, Generic[Table]):
 
     def _release(self, chain: Chain, block: Block, end: int, *, wanted: bool = False) -> None:
         """Unless `wanted`, or of use where a request is expected to resume, it is first in line for eviction."""
+        block.label = chain.label if block.label in (None, chain.label) else SHARED
         block.at_fork |= any(self._serves(end, point) for point in chain.forks)
         if wanted or block.at_fork or any(self._serves(end, point) for point in chain.resume_points):
             start = (end - 1) // self._block_size * self._block_size

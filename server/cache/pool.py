@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_left, insort
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
@@ -11,6 +11,7 @@ from hotzone.server.cache.chain import Scope, common_tokens
 
 EXPENDABLE = -1
 """The lifetime of a block that is first in line for eviction, and that no lower tier takes."""
+SHARED = "shared"
 _by_tokens = attrgetter("tokens")
 
 
@@ -30,6 +31,8 @@ class Block:
     """For this many seconds after each use, it is last in line for eviction."""
     at_fork: bool = False
     """It serves a place where two chains have parted, so it is never expendable."""
+    label: str | None = None
+    """That of the chains that have used it, or SHARED."""
 
     @property
     def api_key(self) -> str | None:
@@ -47,7 +50,8 @@ class BlockPool:
     def __init__(self, size: int, clock: Callable[[], float] = time.time) -> None:
         self.blocks = [Block(number) for number in range(size)]
         self.evictions: Counter[str | None] = Counter()  # by API key
-        self.cached_by: Counter[str | None] = Counter()  # blocks that are published but unused, by API key
+        self.cached_by: defaultdict[str | None, Counter[str]] = defaultdict(Counter)
+        """The blocks that are published but unused, by API key and label."""
         self.on_evict: Callable[[Block], None] = _ignore
         self.on_forget: Callable[[Block], None] = _ignore
         self._clock = clock
@@ -86,7 +90,7 @@ class BlockPool:
         if not self._free:
             self.evict()
         block = self._free.pop()
-        block.users, block.lifetime, block.at_fork = 1, 0, False
+        block.users, block.lifetime, block.at_fork, block.label = 1, 0, False, None
         return block
 
     def evict(self) -> None:
@@ -118,13 +122,16 @@ class BlockPool:
             return
         if block.tokens:
             self._idle.setdefault(block.lifetime, OrderedDict())[block] = None
-            self.cached_by[block.api_key] += 1
+            self.cached_by[block.api_key][block.label or ""] += 1
         else:
             self._free.append(block)
 
     def _leave_line(self, block: Block) -> None:
         del self._idle[block.lifetime][block]
-        self.cached_by[block.api_key] -= 1
+        counts, label = self.cached_by[block.api_key], block.label or ""
+        counts[label] -= 1
+        if not counts[label]:
+            del counts[label]
 
     def publish(self, block: Block, scope: Scope | None, parent: bytes, tokens: bytes, key: bytes | None) -> None:
         """Say what a block in use now holds. It replaces an unused block that holds only the start of that."""

@@ -24,7 +24,7 @@ _TOOLS_PREAMBLE = (
 _FILLER = "..."  # a turn that a template insists on
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-_PROBE_TOOL = {"type": "function", "function": {"name": "probe", "description": "ZQ0", "parameters": _PARAMETERS}}
+PROBE_TOOL = {"type": "function", "function": {"name": "probe", "description": "ZQ0", "parameters": _PARAMETERS}}
 
 
 def _say(role: str, number: int) -> Entry:
@@ -50,7 +50,7 @@ class Adapter:
                 return text if min(places) >= 0 and places == sorted(places) else ""
             return ""
 
-        user, tools = _say("user", 1), [_PROBE_TOOL]
+        user, tools = _say("user", 1), [PROBE_TOOL]
         called = shown(_exchange("a" * 9), tools)
         native = formats.format_of(called[called.find("ZQ1") :]) if "ZQ0" in called else None
         self.call_format = native or formats.GENERIC

@@ -15,6 +15,7 @@ _UPKEEP_SECONDS = 0.25
 class Memory:
     def __init__(self, engine: Engine) -> None:
         self.records = RecordStore()
+        self._further: list[RecordStore] = []
         self._ttl, disk = engine.settings.cache_ttl, engine.core.disk
         self._archive = disk and Archive(self.records, disk.directory.path / RECORDS, disk.record_bytes, disk.model)
         self._closed = threading.Event()
@@ -24,8 +25,14 @@ class Memory:
             self._thread.start()
             engine.before_close.callback(self._close)
 
+    def further_store(self, max_bytes: int) -> RecordStore:
+        """For what should expire and be cleared with the records, but neither reach the disk nor push them out."""
+        self._further.append(RecordStore(max_bytes))
+        return self._further[-1]
+
     def clear(self, api_key: str | None) -> None:
-        self.records.clear(lambda scope: scope.api_key == api_key)
+        for store in (self.records, *self._further):
+            store.clear(lambda scope: scope.api_key == api_key)
         if self._archive:
             self._archive.flush(rewrite=True)
 
@@ -34,6 +41,8 @@ class Memory:
             self._upkeep()
 
     def _upkeep(self) -> None:
+        for store in self._further if self._ttl else ():
+            store.expire(time.time() - (self._ttl or 0), frozenset())
         # Hashes stay, so that a conversation's next turn can be told that it expired.
         expired = self._ttl and self.records.expire(time.time() - self._ttl, HASH_ONLY_KINDS)
         if self._archive:

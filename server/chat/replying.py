@@ -2,7 +2,7 @@
 
 import asyncio
 from array import array
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 from itertools import accumulate, takewhile
@@ -34,9 +34,6 @@ class Voice:
             ids[name] for name in (closing and closing[0], form.end_of_turn) if name in ids
         }
         self._grammars = Grammars(engine, template.markers, self.end_tokens)
-
-    def spell(self, tokens: Sequence[int]) -> str:
-        return b"".join(self.engine.token_bytes[token] for token in tokens).decode(errors="replace")
 
     def request(self, turn: Turn, prompt: Prompt, *, may_retrieve: bool = True) -> tuple[Request, Syntax]:
         """Raises RequestError if the demands cannot be met."""
@@ -85,6 +82,7 @@ class Voice:
             spellings,
             lifetimes,
             turn.resume_points,
+            turn.conversation_id,
         )
         self.engine.check(request)
         return request, syntax
@@ -153,7 +151,7 @@ class Reply:
                     yield event
                 self.finishes += filter(None, [output.finish])
         delivered, tail = self._delivered(request, tokens, "".join(texts))
-        digest, text = text_digest(prompt.rendered), self._voice.spell(delivered) + tail
+        digest, text = text_digest(prompt.rendered), self._voice.engine.token_bytes.spell(delivered) + tail
         self.rounds.append(
             Generated(message_of(parsed), len(prompt.rendered), digest, array("I", delivered), tail, text)
         )

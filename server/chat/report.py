@@ -1,13 +1,11 @@
 """How a turn fared in the cache, and why."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from hotzone.compression.conversation import Conversation, digest
 from hotzone.server.chat.history import Outline, PastTurn, first_difference
 from hotzone.server.chat.turn import Turn
-from hotzone.server.engine.request import Finish
 
 Reason: TypeAlias = Literal[
     "new", "tools_changed", "system_changed", "message_changed", "template_rewrote", "recompacted", "evicted", "expired"
@@ -35,11 +33,11 @@ class Report:
     miss: Miss | None
 
 
-def report(turn: Turn, finish: Finish, state_bytes: Callable[[int], int]) -> Report:
-    """`finish` holds the engine's counts for the turn's prompt."""
-    previous, reused = turn.previous, finish.reused_tokens
-    hot = min(_hot_tokens(turn, previous), finish.prompt_tokens - 1) if previous else 0
-    computed = finish.prompt_tokens - reused
+def report(turn: Turn, reused: int, reused_bytes: int = 0, prefill_seconds: float = 0) -> Report:
+    """From the engine's counts for the turn's prompt."""
+    previous, prompt_tokens = turn.previous, len(turn.prompt.tokens)
+    hot = min(_hot_tokens(turn, previous), prompt_tokens - 1) if previous else 0
+    computed = prompt_tokens - reused
     miss = None
     if cause := _cause(turn, reused):
         reason, message, words = cause
@@ -48,12 +46,12 @@ def report(turn: Turn, finish: Finish, state_bytes: Callable[[int], int]) -> Rep
     return Report(
         "warm" if miss is None else "cold" if miss.reason in ("new", "evicted", "expired") else "changed",
         turn.original_tokens,
-        finish.prompt_tokens,
+        prompt_tokens,
         hot,
         reused,
-        state_bytes(reused),
+        reused_bytes,
         computed,
-        round(1000 * finish.prefill_seconds, 1),
+        round(1000 * prefill_seconds, 1),
         miss,
     )
 

@@ -55,6 +55,7 @@ class Turn:
     """Without the retrieval tool."""
     outline: Outline
     previous: PastTurn | None
+    conversation_id: str
     expired: bool
     """Whether the previous turn is longer ago than the cache keeps anything."""
     resume_points: tuple[int, ...]

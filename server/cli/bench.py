@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hotzone.server.cli import options
+from hotzone.server.cli import options, terminal
 from hotzone.server.engine.settings import DEFAULT_MODEL, EngineSettings
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def bench(
     """Measure prefill, decode and concurrent speed."""
     from hotzone.server.measure.targets import InProcess, Remote
 
-    with options.plain_errors(), ExitStack() as stack:
+    with terminal.plain_errors(), ExitStack() as stack:
         target: Target
         if url:
             target = Remote(url, model, api_key)
@@ -52,7 +52,7 @@ def bench(
         return
     headings = ["Context", "Prefill, tokens/s", "Decode, tokens/s", "Cached, ms", f"{streams} streams, tokens/s"]
     rows = [[f"{speed.context:,}", *(f"{value:,.1f}" for value in astuple(speed)[1:])] for speed in speeds]
-    options.print_table(f"Medians of {runs} runs", headings, rows)
+    terminal.print_table(f"Medians of {runs} runs", headings, rows)
 
 
 async def _measure(target: "Target", contexts: list[int], tokens: int, streams: int, runs: int) -> list["Speed"]:

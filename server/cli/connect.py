@@ -9,7 +9,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from hotzone.server.cli import options
+from hotzone.server.cli import options, terminal
 
 _LARGER_MODEL = "Qwen/Qwen3-4B-Instruct-2507"
 _WORKING_ROOM = 2048  # tokens that a client needs beyond its first prompt to do anything
@@ -99,7 +99,7 @@ def connect(
     """Print the settings that point an agent at a running server."""
     from hotzone.server.measure.targets import Remote
 
-    with options.plain_errors():
+    with terminal.plain_errors():
         name = "claude-code" if client.lower() == "claude" else client.lower()
         if name not in list(Client):
             raise ValueError(f"unknown client {client!r}; choose one of {', '.join(Client)}")
@@ -110,7 +110,7 @@ def connect(
     first_prompt, settings = CLIENTS[Client(name)]
     endpoint = Endpoint(remote.url, model["id"], model["max_model_len"], api_key or "none")
     for place, text in settings(endpoint).items():
-        typer.echo(options.printable(f"# In {place}:\n{text}\n"))
+        terminal.say(f"# In {place}:\n{text}\n")
     if first_prompt + _WORKING_ROOM > endpoint.context:
         typer.echo(
             f"# Warning: {name}'s first prompt takes about {first_prompt:,} tokens, so its work cannot fit this "

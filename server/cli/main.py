@@ -3,7 +3,9 @@
 import typer
 
 from hotzone.server.cli.bench import bench
+from hotzone.server.cli.chat import chat
 from hotzone.server.cli.connect import connect
+from hotzone.server.cli.context import context
 from hotzone.server.cli.replay import replay
 from hotzone.server.cli.serve import serve
 
@@ -13,5 +15,5 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, connect, replay, bench):
+for command in (serve, chat, connect, context, replay, bench):
     app.command(context_settings={"auto_envvar_prefix": "HOTZONE"})(command)

@@ -1,13 +1,11 @@
-"""Options, and ways of talking to the user, that several commands share."""
+"""Options that several commands share."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
+from hotzone.compression.session import Mode
 from hotzone.server.sizes import parse_size
 
 
@@ -20,33 +18,6 @@ def _size(text: str) -> int:
 
 def size(about: str) -> Any:
     return typer.Option(parser=_size, metavar="SIZE", help=about)
-
-
-@contextmanager
-def plain_errors() -> Iterator[None]:
-    """What the user can put right gets one line, and no traceback."""
-    try:
-        yield
-    except (ValueError, OSError) as error:
-        typer.echo(printable(f"hotzone: {error}"), err=True)
-        raise typer.Exit(1) from error
-
-
-def printable(text: str) -> str:
-    """Text from a file or a server must not be able to drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
-
-
-def print_table(title: str, headings: list[str], rows: list[list[str]]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    columns = [Column(heading, justify="right" if number else "left") for number, heading in enumerate(headings)]
-    table = Table(*columns, title=printable(title), box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for row in rows:
-        table.add_row(*map(printable, row))
-    Console(markup=False, emoji=False, width=200).print(table)  # wide enough that no figure is cut short
 
 
 def read_template(file: Path | None) -> str | None:
@@ -67,6 +38,7 @@ ChatTemplateFile = Annotated[
     Path | None,
     typer.Option(exists=True, dir_okay=False, metavar="FILE", help="A Jinja file, in place of the model's."),
 ]
+Compression = Annotated[Mode, typer.Option(help="How tool results are compressed.")]
 KeepTool = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="A tool whose results stay exactly as sent; repeatable.")
 ]

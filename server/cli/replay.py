@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hotzone.compression.session import Mode
-from hotzone.server.cli import options
+from hotzone.server.cli import options, terminal
 from hotzone.server.engine.settings import DEFAULT_MODEL, EngineSettings
 from hotzone.server.sizes import format_size
 
@@ -36,7 +36,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 def replay(
     files: Annotated[
-        list[Path] | None, typer.Argument(help="Sessions; with none, a sample.", metavar="FILE...")
+        list[Path] | None, typer.Argument(help="Sessions, or folders of them; with none, a sample.", metavar="FILE...")
     ] = None,
     model: Annotated[str | None, typer.Option(help="A hub name or a folder; with --url, the served name.")] = None,
     mode: Annotated[list[Mode] | None, typer.Option(help="Repeatable. By default, all four.")] = None,
@@ -64,7 +64,7 @@ def replay(
     from hotzone.server.measure.targets import Remote
 
     modes = list(dict.fromkeys([Mode.OFF] * quality + (mode or list(Mode))))
-    with options.plain_errors(), ExitStack() as stack:
+    with terminal.plain_errors(), ExitStack() as stack:
         sessions = [session for file in files or [SAMPLE] for session in read_sessions(file)]
         if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
             raise ValueError(f"--plot needs a .png, .svg or .pdf file in a folder that exists, not {plot}")
@@ -119,7 +119,7 @@ async def _replay(
     for result in results:
         if result["replayed_turns"] < result["recorded_turns"]:
             cut = "{name} was cut after {replayed_turns} of {recorded_turns} turns".format(**result)
-            typer.echo(options.printable(f"Note: {cut}, because the next does not fit the model's context."), err=True)
+            terminal.say(f"Note: {cut}, because the next does not fit the model's context.", err=True)
     return results
 
 
@@ -135,4 +135,4 @@ def _print(results: list["Row"], totals: dict[Mode, "Row"]) -> None:
             [str(name), *("" if row.get(key) is None else _COLUMNS[key][1](row[key]) for key in shown)]
             for name, row in rows.items()
         ]
-        options.print_table(title, [heading, *(_COLUMNS[key][0] for key in shown)], cells)
+        terminal.print_table(title, [heading, *(_COLUMNS[key][0] for key in shown)], cells)

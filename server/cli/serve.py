@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 from hotzone.compression.session import Mode
-from hotzone.server.cli import options
+from hotzone.server.cli import options, terminal
+from hotzone.server.cli.welcome import welcome
 from hotzone.server.engine.settings import DEFAULT_MODEL, EngineSettings
-from hotzone.server.sizes import format_size
 
 
 def serve(
@@ -20,7 +20,7 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     served_model_name: Annotated[str | None, typer.Option(help="The name that the API gives the model.")] = None,
     chat_template: options.ChatTemplateFile = None,
-    compression: Annotated[Mode, typer.Option(help="How tool results are compressed.")] = Mode.CACHE,
+    compression: options.Compression = Mode.CACHE,
     keep_tool: options.KeepTool = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
@@ -38,6 +38,9 @@ def serve(
     disk_cache_size: Annotated[int | None, options.size("The most that --cache-dir holds. By default 16GiB.")] = None,
     cache_ttl: Annotated[
         float | None, typer.Option(min=0.001, metavar="SECONDS", help="Forget whatever goes unused for this long.")
+    ] = None,
+    record: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Save conversations there, for `hotzone replay`.")
     ] = None,
     api_key: Annotated[
         list[str] | None, typer.Option(metavar="KEY", help="Repeatable. Each key has its own cache.")
@@ -70,7 +73,7 @@ def serve(
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("hotzone").setLevel(logging.INFO)
 
-    with options.plain_errors():
+    with terminal.plain_errors():
         listener = _bind(host, port)  # before the slow part, so that a busy port is reported at once
         if not all(key.strip() for key in api_key or ()):
             raise ValueError("an --api-key is empty")
@@ -84,26 +87,18 @@ def serve(
 
         from hotzone.server.api.app import create_app, run
         from hotzone.server.api.guard import Access
+        from hotzone.server.chat.recording import Recorder
         from hotzone.server.chat.service import Chat
         from hotzone.server.engine.engine import Engine
 
+        recorders = [Recorder(record)] if record else []
         engine = Engine(settings)
-        app = create_app(
-            Chat(engine, template, compression, keep_tool or ()),
-            name,
-            Access(api_key or (), [host, *(allowed_host or ())], max_requests),
-        )
+        chat = Chat(engine, template, compression, keep_tool or ())
+        chat.observers += recorders
+        app = create_app(chat, name, Access(api_key or (), [host, *(allowed_host or ())], max_requests))
 
     listener.listen()
-    blocks = engine.stats().tiers["device"].total
-    url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-    typer.echo(
-        f"Model     {name}, on {engine.device} in {str(engine.dtype).removeprefix('torch.')}\n"
-        f"Context   {engine.context:,} tokens\n"
-        f"KV pool   {blocks * engine.block_size:,} tokens in {format_size(blocks * engine.block_bytes)}\n"
-        f"API       {url}/v1",
-        err=True,
-    )
+    terminal.say(welcome(engine, name, host, listener.getsockname()[1], needs_key=bool(api_key)), err=True)
     with engine:
         run(app, listener)
 

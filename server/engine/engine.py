@@ -13,6 +13,7 @@ from typing import Self
 import torch
 
 from hotzone.kernels.batch import BLOCK_SIZE, Kind
+from hotzone.models.errors import ModelError
 from hotzone.server.cache.chain import Scope
 from hotzone.server.engine.core import Core, Counters, log
 from hotzone.server.engine.costs import CostMeter, Costs
@@ -20,7 +21,7 @@ from hotzone.server.engine.generation import Generation, Listener
 from hotzone.server.engine.loading import load
 from hotzone.server.engine.request import EngineError, Output, Request, Sampling
 from hotzone.server.engine.settings import EngineSettings
-from hotzone.server.engine.store import Occupancy
+from hotzone.server.engine.store import Holding, Occupancy
 
 _WARM_UP = "warm-up"
 _CLOSED = "the engine was closed"
@@ -152,6 +153,11 @@ class Engine:
                 pools, len(scheduler.running), len(scheduler.waiting), scheduler.preemptions, replace(core.counters)
             )
 
+    def holdings(self, api_key: str | None = None) -> dict[Kind, dict[str, Holding]]:
+        """The blocks that one key has on the device, by kind and by the label of its requests."""
+        with self.core.lock:
+            return self.core.store.holdings(self.core.scheduler.running, api_key)
+
     def _submit(self, request: Request, listener: Listener) -> list[Generation]:
         with self.core.lock:
             if self._stopped:
@@ -165,6 +171,12 @@ class Engine:
         try:
             core = load_core()
             _warm_up(core)
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            advice = "lower --kv-cache-memory, or choose a smaller or quantised model"
+            loaded.set_exception(
+                ModelError(f"memory ran out while loading ({str(error).partition('. ')[0]}): {advice}")
+            )
+            return
         except Exception as error:
             loaded.set_exception(error)
             return

@@ -29,7 +29,7 @@ class Generation(Job):
         token_bytes: TokenBytes,
     ) -> None:
         super().__init__(chain)
-        chain.lifetimes = request.lifetimes
+        chain.lifetimes, chain.label = request.lifetimes, request.label
         # The same prompt again has its last token computed, and one that goes on from it does not.
         chain.resume_points |= {*request.resume_points, *request.lifetimes.values(), len(chain) - 1, len(chain)}
         self.request = request

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from transformers import GenerationConfig
 
+from hotzone.kernels.batch import Kind
 from hotzone.kernels.reference import Kernels
 from hotzone.kernels.selection import select_kernels
 from hotzone.models.building import Builder
@@ -12,6 +13,7 @@ from hotzone.models.config import ModelConfig
 from hotzone.models.decoder import Decoder
 from hotzone.models.errors import ModelError
 from hotzone.models.hub import locate
+from hotzone.models.states import states_of
 from hotzone.models.tokenizer import load_tokenizer
 from hotzone.models.weights import Checkpoint, RandomWeights
 from hotzone.server.engine import memory
@@ -40,15 +42,23 @@ def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: Rec
         )
     int8 = settings.quantization == "int8"
     memory.refuse_if_too_large(config, kernels, int8=int8)
+    token_budget = settings.token_budget or (8192 if on_gpu else 512)
+    max_running = min(token_budget, settings.max_running or (256 if on_gpu else 64))
+    sliding = memory.sliding_blocks(config, token_budget)
+
+    def units_in(size: int) -> dict[Kind, int]:
+        return memory.share_out(size, states_of(config, kernels.dtype), sliding, settings.max_model_len)
+
+    if settings.kv_cache_memory is not None:
+        units_in(settings.kv_cache_memory)  # so that too small a pool is refused before the slow part
+
     tokenizer = load_tokenizer(folder, required=not dummy)
     placement = config.scheme, kernels.device, kernels.dtype
     weights = RandomWeights(*placement) if dummy else Checkpoint(locate(settings.model, weights=True), *placement)
     model = Decoder(Builder(config, weights, kernels, int8), progress=settings.progress)
 
-    token_budget = settings.token_budget or (8192 if on_gpu else 512)
-    max_running = min(token_budget, settings.max_running or (256 if on_gpu else 64))
-    size = _pool_bytes(settings, model, token_budget, max_running)
-    units = memory.share_out(size, model, settings.max_model_len, token_budget)
+    memory.return_freed_memory()
+    units = units_in(_pool_bytes(settings, model, token_budget, max_running))
     runner = Runner(model, units, token_budget, max_running)
     if settings.graphs and (recorder or (on_gpu and kernels.capturable)):
         runner.record_graphs(recorder or cuda_recorder())
@@ -64,7 +74,7 @@ def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: Rec
         disk,
         defaults=_sampling_defaults(generation),
         end_tokens=frozenset(end_tokens),
-        context=settings.max_model_len or memory.longest_context(model, units, token_budget),
+        context=settings.max_model_len or memory.longest_context(config, units, sliding),
         token_budget=token_budget,
         max_running=max_running,
         streaming_budget=384 if on_gpu else 192,

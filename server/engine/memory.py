@@ -1,5 +1,7 @@
 """Whether a model fits, how much memory its cache gets, and how that is shared among the kinds of layer."""
 
+import ctypes
+import platform
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from hotzone.models.config import ModelConfig
 from hotzone.models.decoder import Decoder
 from hotzone.models.errors import ModelError
 from hotzone.models.footprint import INT4, INT8, Footprint
+from hotzone.models.states import State
 from hotzone.server.cache.snapshots import SLOTS_FOR_A_CHAIN
 from hotzone.server.engine.runner import Runner
 from hotzone.server.sizes import GIB, format_size
@@ -31,6 +34,12 @@ def free_bytes(device: torch.device) -> int:
         if file.is_file() and (limit := file.read_text().strip()).isdigit():
             limits.append(int(limit) - psutil.Process().memory_info().rss)
     return min(limits)
+
+
+def return_freed_memory() -> None:
+    """glibc would keep the hundreds of megabytes that loading weights has used and freed."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def refuse_if_too_large(config: ModelConfig, kernels: Kernels, *, int8: bool) -> None:
@@ -76,10 +85,9 @@ def _largest_step_bytes(model: Decoder, token_budget: int) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def share_out(size: int, model: Decoder, max_model_len: int | None, token_budget: int) -> dict[Kind, int]:
+def share_out(size: int, states: Mapping[Kind, State], sliding: int, max_model_len: int | None) -> dict[Kind, int]:
     """Each pool's number of blocks or snapshots. Beyond what one sequence needs, the kinds get equal bytes."""
-    sizes, tokens = {kind: state.size for kind, state in model.states.items()}, max_model_len or BLOCK_SIZE
-    sliding = _sliding_blocks(model, token_budget)
+    sizes, tokens = {kind: state.size for kind, state in states.items()}, max_model_len or BLOCK_SIZE
     least = {
         Kind.FULL: _blocks_for(tokens),
         Kind.WINDOW: min(_blocks_for(tokens), sliding),
@@ -101,16 +109,16 @@ def share_out(size: int, model: Decoder, max_model_len: int | None, token_budget
     return units
 
 
-def longest_context(model: Decoder, units: Mapping[Kind, int], token_budget: int) -> int:
+def longest_context(config: ModelConfig, units: Mapping[Kind, int], sliding: int) -> int:
     limits = [units[Kind.FULL]] if Kind.FULL in units else []
-    if Kind.WINDOW in units and units[Kind.WINDOW] < _sliding_blocks(model, token_budget):
+    if Kind.WINDOW in units and units[Kind.WINDOW] < sliding:
         limits.append(units[Kind.WINDOW])
-    return min([model.config.context, *(blocks * BLOCK_SIZE for blocks in limits)])
+    return min([config.context, *(blocks * BLOCK_SIZE for blocks in limits)])
 
 
-def _sliding_blocks(model: Decoder, token_budget: int) -> int:
+def sliding_blocks(config: ModelConfig, token_budget: int) -> int:
     """With these, a window can slide along a sequence of any length."""
-    return _blocks_for(model.config.window + token_budget) + 1
+    return _blocks_for(config.window + token_budget) + 1
 
 
 def _blocks_for(tokens: int) -> int:

@@ -104,6 +104,8 @@ class Request:
     """By seconds: how many of the leading tokens are last in line for eviction for that long."""
     resume_points: Collection[int] = ()
     """Lengths of the prompt's prefixes that later requests are likely to go on from, besides the whole."""
+    label: str = ""
+    """The name under which `Engine.holdings` counts its blocks."""
 
 
 class Logprob(NamedTuple):

@@ -35,6 +35,11 @@ class Occupancy(NamedTuple):
         return cls(*map(sum, zip(*parts, strict=True)))
 
 
+class Holding(NamedTuple):
+    in_use: int
+    cached: int
+
+
 class Store:
     def __init__(
         self, runner: Runner, tiers: Mapping[Kind, Sequence[Tier]], token_budget: int, ttl: float | None
@@ -105,22 +110,39 @@ class Store:
     ) -> dict[str, dict[Kind, Occupancy]]:
         """By tier and kind, of these keys alone or of all."""
 
-        def own(counts: Counter[str | None]) -> int:
-            return counts.total() if api_keys is None else sum(counts[key] for key in api_keys)
+        def own(counts: Mapping[str | None, int]) -> int:
+            return sum(count for key, count in counts.items() if api_keys is None or key in api_keys)
 
-        def of(pool: BlockPool, in_use: Iterable[str | None], hits: Counter[str | None]) -> Occupancy:
-            return Occupancy(
-                len(pool.blocks), own(Counter(in_use)), own(pool.cached_by), own(hits), own(pool.evictions)
-            )
+        def of(pool: BlockPool, in_use: int, hits: Counter[str | None]) -> Occupancy:
+            cached = own({key: labels.total() for key, labels in pool.cached_by.items()})
+            return Occupancy(len(pool.blocks), in_use, cached, own(hits), own(pool.evictions))
 
+        running = [one for one in running if api_keys is None or one.chain.scope.api_key in api_keys]
+        fetching = {(tier, block) for one in running if one.restore for tier, block, _ in one.restore.held}
         result: dict[str, dict[Kind, Occupancy]] = {"device": {}}
         for kind, keeper in self.keepers.items():
-            held = {number: one.chain.scope.api_key for one in running for number in keeper.held(one.chain)}
-            result["device"][kind] = of(keeper.pool, held.values(), Counter() if result["device"] else self.hits)
+            hits = Counter() if result["device"] else self.hits  # a prompt counts once, with the first kind
+            result["device"][kind] = of(keeper.pool, _in_use(keeper, running).total(), hits)
             for tier in keeper.tiers.tiers:
-                wanted = {
-                    piece.block for one in running if one.restore for piece in one.restore.held if piece.tier is tier
-                }
-                fetching = (block.scope.api_key for block in wanted if block.scope)
-                result.setdefault(tier.name, {})[kind] = of(tier.pool, fetching, tier.hits)
+                in_use = sum(source is tier for source, _ in fetching)
+                result.setdefault(tier.name, {})[kind] = of(tier.pool, in_use, tier.hits)
         return result
+
+    def holdings(self, running: Sequence[Generation], api_key: str | None) -> dict[Kind, dict[str, Holding]]:
+        """One key's part of the device, by kind and label."""
+        running, result = [one for one in running if one.chain.scope.api_key == api_key], {}
+        for kind, keeper in self.keepers.items():
+            in_use, cached = _in_use(keeper, running), keeper.pool.cached_by[api_key]
+            result[kind] = {label: Holding(in_use[label], cached[label]) for label in (*in_use, *cached)}
+        return result
+
+
+def _in_use(keeper: Keeper[Any], running: Sequence[Generation]) -> Counter[str]:
+    """By label. A block that several use counts for the oldest."""
+    seen: set[int] = set()
+    counts: Counter[str] = Counter()
+    for generation in running:
+        before = len(seen)
+        seen.update(keeper.held(generation.chain))
+        counts[generation.chain.label] += len(seen) - before
+    return counts

@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from hotzone.compression.conversation import Conversation, ConversationError, parse_json
 from hotzone.compression.openai_format import read_conversation
 
+T = TypeVar("T")
 SAMPLE = Path(__file__).with_name("sample_session.json")
 
 
@@ -29,8 +31,36 @@ class Session:
         return replies or [len(self.messages)]
 
 
-def read_sessions(file: Path) -> list[Session]:
-    """A file holds `{"messages", "tools"}` or an array of messages, or one of those or one message on each line."""
+@dataclass(frozen=True)
+class Document:
+    """One request or session of a file."""
+
+    file: Path
+    name: str
+    value: Any
+    lines: list[int]
+    """Where it starts, or where each of its messages does."""
+
+    def read(self, reader: Callable[[dict[str, Any]], T]) -> T:
+        """The reader's errors are given the place in the file."""
+        try:
+            return reader(self.value if isinstance(self.value, dict) else {"messages": self.value})
+        except ValueError as error:
+            index = re.match(r"messages\[(\d+)", str(error))
+            line = self.lines[int(index[1]) if index and self.lines[1:] else 0]
+            raise ValueError(f"{self.file}, line {line}: {error}") from error
+
+
+def read_sessions(path: Path) -> list[Session]:
+    """Of a file, or of the .json and .jsonl files in a folder."""
+    files = sorted([*path.glob("*.json"), *path.glob("*.jsonl")]) if path.is_dir() else [path]
+    if not files:
+        raise ValueError(f"{path} has no .json or .jsonl files")
+    return [one.read(partial(_session, one.name)) for file in files for one in read_documents(file)]
+
+
+def read_documents(file: Path) -> list[Document]:
+    """A file holds an object or an array of messages, or one of those or one message on each line."""
     try:
         values = list(_values(file.read_text(encoding="utf-8-sig")))
     except json.JSONDecodeError as error:
@@ -43,8 +73,8 @@ def read_sessions(file: Path) -> list[Session]:
     if not values:
         raise ValueError(f"{file}, line 1: the file is empty")
     if all(isinstance(value, dict) and "role" in value for _, value in values):
-        return [_session(file, file.stem, [value for _, value in values], [line for line, _ in values])]
-    return [_session(file, f"{file.stem}:{line}" if values[1:] else file.stem, value, [line]) for line, value in values]
+        return [Document(file, file.stem, [value for _, value in values], [line for line, _ in values])]
+    return [Document(file, f"{file.stem}:{line}" if values[1:] else file.stem, value, [line]) for line, value in values]
 
 
 def _values(text: str) -> Iterator[tuple[int, Any]]:
@@ -57,12 +87,7 @@ def _values(text: str) -> Iterator[tuple[int, Any]]:
         yield line, parse_json(text[found.start() : position])
 
 
-def _session(file: Path, name: str, value: Any, lines: list[int]) -> Session:
-    fields = value if isinstance(value, dict) else {"messages": value}
-    try:
-        if not read_conversation(fields.get("messages"), fields.get("tools")).messages:
-            raise ConversationError("there are no messages")
-    except ConversationError as error:
-        index = re.match(r"messages\[(\d+)", str(error))
-        raise ValueError(f"{file}, line {lines[int(index[1]) if index and lines[1:] else 0]}: {error}") from error
+def _session(name: str, fields: dict[str, Any]) -> Session:
+    if not read_conversation(fields.get("messages"), fields.get("tools")).messages:
+        raise ConversationError("there are no messages")
     return Session(name, fields["messages"], fields.get("tools") or [])

@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -28,6 +28,8 @@ class Timing:
 
 class Refused(ConnectionError):
     def __init__(self, url: str, status: int, answer: str) -> None:
+        with suppress(ValueError, LookupError, TypeError):
+            answer = str(json.loads(answer)["error"]["message"])
         super().__init__(f"{url} answered {status}: {answer[:500]}")
         self.status = status
 
@@ -81,7 +83,12 @@ class Remote:
     async def describe(self) -> dict[str, Any]:
         """The server's entry for its model."""
         try:
-            return (await self._client.get(f"{self.url}/v1/models")).raise_for_status().json()["data"][0]
+            response = await self._client.get(f"{self.url}/v1/models")
+            if response.status_code == 401:
+                raise ConnectionError(f"the server at {self.url} needs a valid --api-key")
+            return response.raise_for_status().json()["data"][0]
+        except httpx.ConnectError as error:
+            raise ConnectionError(f"no model is served at {self.url}: start `hotzone serve`, or give --url") from error
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError) as error:
             raise ConnectionError(f"no model is served at {self.url}: {str(error).splitlines()[0]}") from error
 

@@ -1,0 +1,82 @@
+"""`hotzone context`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hotzone.compression.session import Mode
+from hotzone.server.cli import options, terminal
+from hotzone.server.engine.settings import DEFAULT_MODEL
+
+if TYPE_CHECKING:
+    from hotzone.server.chat.turn import ChatRequest
+
+
+def context(
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="A saved request or session; or several, in order.")
+    ],
+    model: Annotated[str, typer.Option(help="A hub name or a folder. Only its tokenizer is loaded.")] = DEFAULT_MODEL,
+    chat_template: options.ChatTemplateFile = None,
+    compression: options.Compression = Mode.CACHE,
+    keep_tool: options.KeepTool = None,
+    max_model_len: Annotated[int | None, typer.Option(min=1, help="The window. By default the model's.")] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Show what fills a request's context, and why a second request misses the first one's cache."""
+    with terminal.plain_errors():
+        names, requests = zip(*_read(files), strict=True)
+
+        from hotzone.compression.records import RecordStore
+        from hotzone.models.config import ModelConfig
+        from hotzone.models.hub import locate
+        from hotzone.models.tokenizer import TokenBytes, load_tokenizer
+        from hotzone.server.chat.breakdown import Contents, breakdown
+        from hotzone.server.chat.comparison import in_turn
+        from hotzone.server.chat.preparation import Preparer
+        from hotzone.server.chat.template import ChatTemplate
+
+        folder = locate(model, weights=False)
+        tokenizer, window = load_tokenizer(folder), max_model_len or ModelConfig.read(folder).context
+        template = ChatTemplate(tokenizer, options.read_template(chat_template))
+        preparer, comparisons = Preparer(template, RecordStore(), compression, keep_tool or ()), []
+        for number, (turn, comparison) in enumerate(in_turn(requests, preparer, TokenBytes(tokenizer))):
+            if comparison:
+                comparisons.append({"first": names[number - 1], "second": names[number], **comparison})
+            if number == len(requests) - 1:
+                parts = breakdown(Contents.of(turn), template, window)
+
+    if as_json:
+        typer.echo(json.dumps(parts | {"comparisons": comparisons}, indent=2))
+        return
+    terminal.print_breakdown(names[-1], parts)
+    for comparison in comparisons:
+        terminal.say("\n" + _describe(comparison))
+
+
+def _read(files: list[Path]) -> list[tuple[str, "ChatRequest"]]:
+    from hotzone.server.measure.sessions import read_documents
+
+    documents = [document for file in files for document in read_documents(file)]  # before the slow imports
+
+    from hotzone.server.api.saved import read_request
+
+    return [(document.name, document.read(read_request)) for document in documents]
+
+
+def _describe(comparison: dict[str, Any]) -> str:
+    miss, parting = comparison["miss"], comparison["divergence"]
+    lines = [
+        "After {first}, {second} can reuse {reused_tokens:,} of its {prompt_tokens:,} tokens.".format(**comparison)
+    ]
+    lines.append(
+        f"It misses ({miss['reason']}): {miss['detail']}." if miss else "It is warm: only what is new is computed."
+    )
+    if miss and parting:
+        lines.append(f"The prompts part at token {parting['token']:,}:")
+        lines += [
+            f"  {label:6}{parting[key]!r}" for label, key in (("after", "common"), ("was", "was"), ("now", "now"))
+        ]
+    return "\n".join(lines)

@@ -1,0 +1,49 @@
+"""What a server says once it is ready."""
+
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hotzone.server.cli.options import DEFAULT_URL
+from hotzone.server.sizes import format_size
+
+if TYPE_CHECKING:
+    from hotzone.server.engine.engine import Engine
+
+
+def welcome(engine: "Engine", name: str, host: str, port: int, *, needs_key: bool) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    flags = ("" if url == DEFAULT_URL else f" --url {shlex.quote(url)}") + (" --api-key KEY" if needs_key else "")
+    rows = [
+        ("Model", f"{name}, with a context of {engine.context:,} tokens"),
+        ("Device", f"{engine.device}, in {str(engine.dtype).removeprefix('torch.')}"),
+    ]
+    for tier, pools in engine.stats().pools.items():
+        amounts = (_amount(engine, kind, pool.total) for kind, pool in pools.items())
+        rows.append(("KV pool" if tier == "device" else f"{tier.title()} tier", ", ".join(amounts)))
+    rows += [
+        ("API", f"{url}/v1"),
+        ("Dashboard", f"{url}/"),
+        ("Try next", f"{_command()} chat{flags}"),
+        ("or", f"{_command()} connect opencode{flags}   (or codex, claude-code, pi)"),
+    ]
+    return "\n".join(f"{label:11}{text}" for label, text in rows)
+
+
+def _amount(engine: "Engine", kind: str, blocks: int) -> str:
+    tokens, size = (
+        blocks * engine.block_size,
+        next(size for own, size in engine.pool_block_bytes.items() if own == kind),
+    )
+    what = {"window": f"{tokens:,} tokens of windows", "recurrent": f"{blocks:,} snapshots"}
+    return f"{what.get(kind, f'{tokens:,} tokens')} in {format_size(blocks * size)}"
+
+
+def _command() -> str:
+    """`make serve` does not put its environment on the PATH."""
+    own = Path(sys.executable).with_name("hotzone")
+    return "hotzone" if shutil.which("hotzone") or not own.exists() else shlex.quote(os.path.relpath(own))

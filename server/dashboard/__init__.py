@@ -1,0 +1,1 @@
+"""What the dashboard shows: the turns that were served, the memory that they hold, and the page itself."""

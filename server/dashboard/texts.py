@@ -1,0 +1,103 @@
+"""The text of recent turns: in bounded memory, for the key that sent it, and each message only once."""
+
+import json
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from hotzone.compression.conversation import Conversation, Message, digest
+from hotzone.compression.records import Records
+from hotzone.server.cache.chain import Scope
+from hotzone.server.chat.breakdown import Contents, Divergence, breakdown, preview
+from hotzone.server.chat.service import Chat, Finished
+from hotzone.server.dashboard.journal import Entry
+
+_TEXT_BYTES, _PROMPT_BYTES = 48 * 2**20, 16 * 2**20
+_LONGEST_SHOWN = 100_000  # characters of one message
+_NAME_BYTES = 60
+
+
+class _Names(NamedTuple):
+    """A turn's `Contents`, with a name in place of each thing that other turns have too."""
+
+    messages: list[bytes]
+    sent: dict[int, bytes]
+    setting: bytes
+    """Of its tools and its template's variables."""
+    prompt_tokens: int
+    divergence: Divergence | None
+
+
+class Texts:
+    def __init__(self, chat: Chat) -> None:
+        self._chat = chat
+        self._texts = chat.memory.further_store(_TEXT_BYTES)
+        # Only to show where the next turn differs. These are large, and soon of no use.
+        self._prompts = chat.memory.further_store(_PROMPT_BYTES)
+
+    def add(self, entry: Entry, finished: Finished) -> None:
+        turn, miss = finished.turn, finished.report.miss
+        if turn.prompter.records.read_only:  # the key was cleared while the turn ran
+            return
+        owner, contents, tokens = Scope(turn.request.scope.api_key), Contents.of(turn), turn.prompt.tokens
+        texts, prompts, divergence = self._texts.of(owner), self._prompts.of(owner), None
+        if miss and turn.previous and (old := prompts.get("prompt", turn.previous.prompt_digest)):
+            divergence = Divergence.between(old, tokens, self._chat.engine.token_bytes.spell)
+        prompts.put("prompt", digest(tokens.tobytes()), value=tokens, size=tokens.__sizeof__())
+
+        setting = contents.conversation.tools, contents.variables
+        written = json.dumps(setting)
+        texts.put("setting", digest(written), value=setting, size=8 * len(written))
+        messages = [_keep(message, texts) for message in contents.conversation.messages]
+        sent = {place: _keep(message, texts) for place, message in contents.sent.items()}
+        names = _Names(messages, sent, digest(written), len(tokens), divergence)
+        texts.put("turn", entry.id, value=names, size=_NAME_BYTES * (len(messages) + 2 * len(sent)) + 2000)
+
+        asked = (message.content for message in turn.request.conversation.messages if message.role == "user")
+        texts.put("title", entry.conversation, value=preview(next(asked, "")), size=500)
+        if miss:
+            texts.put("miss", entry.id, value=miss.detail, size=miss.detail.__sizeof__())
+
+    def words(self, api_key: str | None, entry: Entry) -> dict[str, str | None]:
+        texts = self._reader(api_key)
+        return {"title": texts.get("title", entry.conversation), "detail": texts.get("miss", entry.id)}
+
+    def turn(self, api_key: str | None, number: int) -> dict[str, Any] | None:
+        """None if its text is no longer kept."""
+        texts = self._reader(api_key)
+        if not (names := texts.get("turn", number)):
+            return None
+        messages = tuple(texts.get("message", name) for name in names.messages)
+        sent = {place: texts.get("message", name) for place, name in names.sent.items()}
+        if not ((setting := texts.get("setting", names.setting)) and all((*messages, *sent.values()))):
+            return None
+        contents = Contents(Conversation(messages, setting[0]), sent, setting[1], names.prompt_tokens)
+        parts = breakdown(contents, self._chat.template, self._chat.engine.context)
+        return parts | {"divergence": names.divergence and asdict(names.divergence)}
+
+    def message(self, api_key: str | None, number: int, place: int) -> dict[str, str] | None:
+        """As it was sent, and as the model got it."""
+        texts = self._reader(api_key)
+        if not (names := texts.get("turn", number)) or not 0 <= place < len(names.messages):
+            return None
+        sent, given = (
+            texts.get("message", name) for name in (names.sent.get(place, names.messages[place]), names.messages[place])
+        )
+        return {"sent": _shortened(sent.content), "given": _shortened(given.content)} if sent and given else None
+
+    def _reader(self, api_key: str | None) -> Records:
+        """Looking at a text does not put off its expiry."""
+        return Records(self._texts, Scope(api_key), read_only=True)
+
+
+def _keep(message: Message, texts: Records) -> bytes:
+    name = digest(message.meaning, message.tool_call_id or "", *(call.id for call in message.tool_calls))
+    if texts.get("message", name) is None:
+        # A call's arguments are held twice: as text, and parsed.
+        size = message.content.__sizeof__() + 4 * (message.size - len(message.content)) + 500
+        texts.put("message", name, value=message, size=size)
+    return name
+
+
+def _shortened(text: str) -> str:
+    more = len(text) - _LONGEST_SHOWN
+    return text if more <= 0 else f"{text[:_LONGEST_SHOWN]}\n… and {more:,} more characters"
