@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import truediv
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -55,7 +56,7 @@ def picture(browser: Browser) -> None:
     with served(locate(DEFAULT_MODEL, weights=True), "--kv-cache-memory", "1GiB", name=DEFAULT_MODEL) as http:
         http.post(CHAT, json={"messages": [{"role": "user", "content": "What is a KV cache?"}], "max_tokens": 200})
         play_sample(http, 7, changed_at=6)
-        page = browser.new_page(viewport={"width": 1280, "height": 900})
+        page = browser.new_page(viewport={"width": 1280, "height": 1040})
         page.goto(str(http.base_url))
         page.locator(".row", has_text="changed").click()
         page.wait_for_selector("ins")
@@ -63,27 +64,26 @@ def picture(browser: Browser) -> None:
         page.screenshot(path=Path(__file__).parent.parent / "docs" / "dashboard.png")
 
 
-def decode(browser: Browser, rounds: int = 40) -> None:
-    """Open and closed by turns, each first half of the time. CPU time shows what the timing is too noisy to."""
+def decode(browser: Browser, pairs: int = 20) -> None:
+    """One long reply after another, with the page open or closed. CPU time shows what timing is too noisy to."""
     with served(locate(DEFAULT_MODEL, weights=True), "--no-speculation") as http:
         play_sample(http, 6)
-        page, ratios, shares = browser.new_page(), [], []
-        body = {"prompt": "Once", "max_tokens": 128, "ignore_eos": True, "temperature": 0}
-        for number in range(rounds):
-            seconds = {}
-            for is_open in (number % 2 == 0, number % 2 == 1):
-                page.goto(str(http.base_url) if is_open else "about:blank")
-                page.wait_for_timeout(700)
-                started, used = time.perf_counter(), _browser_seconds()
-                http.post("/v1/completions", json=body | {"cache_salt": f"{number}{is_open}"}).raise_for_status()
-                seconds[is_open] = time.perf_counter() - started
-                shares += [(_browser_seconds() - used) / seconds[is_open]] * is_open
-            ratios.append(seconds[True] / seconds[False])
-        low, middle, high = quantiles(ratios)
+        page, body = browser.new_page(), {"prompt": "Once", "max_tokens": 320, "ignore_eos": True, "temperature": 0}
+        seconds: dict[bool, list[float]] = {True: [], False: []}
+        browser_seconds = dict.fromkeys(seconds, 0.0)
+        for number, is_open in enumerate([True, False, False, True] * (pairs // 2)):
+            page.goto(str(http.base_url) if is_open else "about:blank")
+            page.wait_for_timeout(2000)
+            used, started = _browser_seconds(), time.perf_counter()
+            http.post("/v1/completions", json=body | {"cache_salt": str(number)}).raise_for_status()
+            seconds[is_open].append(time.perf_counter() - started)
+            browser_seconds[is_open] += _browser_seconds() - used
+        low, middle, high = quantiles(map(truediv, seconds[True], seconds[False]))
         print(
-            f"decoding takes {middle:.3f} times as long when open (quartiles {low:.3f} and {high:.3f}; {rounds} pairs)"
+            f"decoding takes {middle:.3f} times as long when open (quartiles {low:.3f} and {high:.3f}; {pairs} pairs)"
         )
-        print(f"the browser uses {sum(shares) / rounds:.1%} of one core")
+        for is_open, own in browser_seconds.items():
+            print(f"{'open' if is_open else 'closed'}, the browser uses {own / sum(seconds[is_open]):.2%} of one core")
 
 
 def _browser_seconds() -> float:

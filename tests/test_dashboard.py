@@ -78,9 +78,7 @@ def test_cold_warm_and_changed_turns_appear_with_the_figures_of_the_api(serve, p
         expect(rows.last).to_contain_text(f"{last['original_tokens'] - last['prompt_tokens']:,} compressed away")
         billed = sum(report["computed_tokens"] + report["reused_tokens"] / 10 for report in reports)
         expect(page.locator("#totals")).to_contain_text(f"{round(billed):,} tokens")
-        expect(page.locator("#memory td").nth(2)).to_have_text(
-            format_size(server.device_cache()["bytes"]["cached"])
-        )
+        expect(page.locator("#memory td").nth(2)).to_have_text(format_size(server.device_cache()["bytes"]["cached"]))
         expect(page.locator("#memory .legend")).to_contain_text("Fix the bug.")
 
         rows.last.click()

@@ -87,3 +87,12 @@ def test_a_retry_is_warm_and_so_is_a_restart(chat_model, tmp_path, template):
         agent.chat = Chat(engine, real_template(template))
         report, possible = agent.take_turn(seen)
     assert (report.turn, report.reused_tokens) == ("warm", possible)
+
+
+def test_a_client_that_drops_the_reasoning_stays_warm_though_the_prompts_last_token_merges(chat_model):
+    with Engine(EngineSettings(chat_model("qwen3_5_text"), dtype="float32", kv_cache_memory=2**24)) as engine:
+        agent, seen = Agent(Chat(engine, real_template("qwen3_5_think")), "qwen3_5_think", "Read it."), []
+        first, _ = agent.take_turn(seen)
+        del agent.messages[2]["reasoning"]
+        second, _ = agent.take_turn(seen)
+    assert (second.turn, second.reused_tokens, second.hot_tokens) == ("warm", *[first.prompt_tokens - 1] * 2)

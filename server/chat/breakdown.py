@@ -5,6 +5,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
+from difflib import SequenceMatcher
 from typing import Any, NamedTuple
 
 from hotzone.compression.conversation import Conversation, Message, ToolCall, with_calls
@@ -26,7 +27,7 @@ _TITLES = {
     "template": "Template",
 }
 _PREVIEW = 120  # characters
-_SHOWN_TOKENS = 24  # on each side of where two prompts part
+_SHOWN_TOKENS = 16  # before the place where two prompts part
 
 
 class Contents(NamedTuple):
@@ -125,11 +126,18 @@ class Divergence:
     common: str
     was: str
     now: str
-    """The text just before that place, and after it in each prompt."""
+    """The text just before that place, and what differs after it."""
+    then: str
+    """Text that follows in both, if they soon agree again."""
 
     @classmethod
     def between(cls, old: "array[int]", new: "array[int]", spell: Callable[[list[int]], str]) -> "Divergence | None":
         """None if the new prompt starts with the old one."""
         token = common_tokens(old.tobytes(), new.tobytes())
-        pieces = old[max(0, token - _SHOWN_TOKENS) : token], *(one[token : token + _SHOWN_TOKENS] for one in (old, new))
-        return cls(token, *(spell(piece.tolist()) for piece in pieces)) if token < len(old) else None
+        if token == len(old):
+            return None
+        was, now = (one[token : token + 2 * _SHOWN_TOKENS].tolist() for one in (old, new))
+        matches = SequenceMatcher(None, was, now).get_matching_blocks()
+        again = next((match for match in matches if match.size >= _SHOWN_TOKENS // 2), matches[-1])
+        common, then = old[max(0, token - _SHOWN_TOKENS) : token].tolist(), was[again.a :][: _SHOWN_TOKENS // 2]
+        return cls(token, *map(spell, (common, was[: again.a], now[: again.b], then)))

@@ -58,6 +58,8 @@ class PastTurn:
     replies: dict[bytes, int] = field(default_factory=dict)
     """By a reply's meaning, how many of its tokens were computed."""
     ended_at: float = field(default_factory=time.time)
+    stem_digest: bytes = b""
+    """Of the prompt without its last token, which may merge with the start of a reply that is not ours."""
 
 
 def new_conversation() -> str:

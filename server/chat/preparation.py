@@ -76,7 +76,13 @@ class Preparer:
         records, tokens, levels = turn.prompter.records, turn.prompt.tokens, turn.plan.compressed.levels
         self._sessions.finalize(turn.plan, records)
         past = history.PastTurn(
-            turn.outline, levels, turn.retrieves, len(tokens), digest(tokens.tobytes()), turn.conversation_id
+            turn.outline,
+            levels,
+            turn.retrieves,
+            len(tokens),
+            digest(tokens.tobytes()),
+            turn.conversation_id,
+            stem_digest=digest(tokens[:-1].tobytes()),
         )
         history.remember(past, turn.previous, records)
         return past

@@ -36,13 +36,14 @@ class Report:
 def report(turn: Turn, reused: int, reused_bytes: int = 0, prefill_seconds: float = 0) -> Report:
     """From the engine's counts for the turn's prompt."""
     previous, prompt_tokens = turn.previous, len(turn.prompt.tokens)
-    hot = min(_hot_tokens(turn, previous), prompt_tokens - 1) if previous else 0
+    continued = _continued(turn, previous) if previous else 0
+    hot = min(_hot_tokens(turn, previous, continued), prompt_tokens - 1) if previous else 0
     computed = prompt_tokens - reused
     miss = None
-    if cause := _cause(turn, reused):
+    if cause := _cause(turn, reused, continued):
         reason, message, words = cause
-        cost = f"{hot - reused:,} tokens were computed again" if hot > reused else f"{computed:,} tokens were computed"
-        miss = Miss(reason, message, f"{words}: {cost}")
+        cost, again = (hot - reused, " again") if hot > reused else (computed, "")
+        miss = Miss(reason, message, f"{words}: {cost:,} {'token was' if cost == 1 else 'tokens were'} computed{again}")
     return Report(
         "warm" if miss is None else "cold" if miss.reason in ("new", "evicted", "expired") else "changed",
         turn.original_tokens,
@@ -56,20 +57,31 @@ def report(turn: Turn, reused: int, reused_bytes: int = 0, prefill_seconds: floa
     )
 
 
-def _hot_tokens(turn: Turn, previous: PastTurn) -> int:
+def _continued(turn: Turn, previous: PastTurn) -> int:
+    """The length of the previous prompt as the start of this one. 0 if this one does not start with it."""
+    tokens, length = turn.prompt.tokens, previous.prompt_tokens
+    if digest(tokens[:length].tobytes()) == previous.prompt_digest:
+        return length
+    goes_on = turn.outline.messages[: len(previous.outline.messages)] == previous.outline.messages
+    return length - 1 if goes_on and digest(tokens[: length - 1].tobytes()) == previous.stem_digest else 0
+
+
+def _hot_tokens(turn: Turn, previous: PastTurn, continued: int) -> int:
+    if 0 < continued < previous.prompt_tokens:
+        return continued
     following = turn.outline.dialogue[len(previous.outline.dialogue) :]
     return previous.prompt_tokens + (previous.replies.get(following[0], 0) if following else 0)
 
 
-def _cause(turn: Turn, reused: int) -> tuple[Reason, int | None, str] | None:
+def _cause(turn: Turn, reused: int, continued: int) -> tuple[Reason, int | None, str] | None:
     previous, tokens = turn.previous, turn.prompt.tokens
     if previous is None:
         return "new", None, "this is a conversation's first turn here"
     if turn.expired and reused < min(previous.prompt_tokens, len(tokens) - 1):
         return "expired", None, "the previous turn's states had expired"
     evicted: tuple[Reason, None, str] = "evicted", None, "the previous turn's states were evicted"
-    if digest(tokens[: previous.prompt_tokens].tobytes()) == previous.prompt_digest:
-        return None if reused >= min(previous.prompt_tokens, len(tokens) - 1) else evicted
+    if continued:
+        return None if reused >= min(continued, len(tokens) - 1) else evicted
     if change := describe_change(previous.outline, turn.outline, turn.request.conversation):
         return change
     if previous.retrieves != turn.retrieves:

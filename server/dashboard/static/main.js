@@ -6,12 +6,14 @@ import { drawTotals } from "./totals.js";
 import { drawTurn } from "./turn.js";
 import { count } from "./view.js";
 
-const POLL_MS = 1500;
+const IDLE_POLL_MS = 1500;
+const BUSY_POLL_MS = 5000; // while a model on a CPU is at work
 const find = (selector) => document.querySelector(selector);
 
 let run = null;
 let turns = [];
 let selected = null;
+let pause = IDLE_POLL_MS;
 const drawn = new Map();
 
 /** Null if it is not there. */
@@ -49,6 +51,7 @@ async function refresh() {
   turns = [...turns, ...overview.turns].slice(-overview.kept_turns);
 
   const { model, context, cache, holdings, totals } = overview;
+  pause = cache.device === "cpu" && cache.tiers.device.blocks.in_use ? BUSY_POLL_MS : IDLE_POLL_MS;
   whenChanged("about", [model, context], () => {
     find("#about").textContent = `${model} on ${cache.device}, with a window of ${count(context)} tokens`;
   });
@@ -57,7 +60,8 @@ async function refresh() {
     drawList();
   });
   whenChanged("memory", [cache, holdings, totals.turns], () => {
-    drawMemory(find("#memory > div"), cache, holdings, new Map(turns.map((turn) => [turn.conversation, turn.title])));
+    const titles = new Map(turns.map((turn) => [turn.conversation, turn.title]));
+    drawMemory(find("#pools"), find("#tiers"), cache, holdings, titles);
   });
   if (!selected && turns.length) await select(turns.at(-1), { reveal: false });
 }
@@ -78,7 +82,7 @@ async function poll() {
     if (error.status === 401) return showStatus(sessionStorage.getItem("key") ? "that key is not valid" : "needs a key");
     showStatus("the server does not answer");
   }
-  setTimeout(poll, POLL_MS);
+  setTimeout(poll, pause);
 }
 
 find("#key").addEventListener("submit", (event) => {

@@ -13,7 +13,7 @@ export function drawTotals(place, totals) {
     card(
       "Prompt tokens reused",
       percent(totals.reused_tokens, prompt),
-      `${count(totals.reused_tokens)} of ${count(prompt)}. ${count(totals.warm_turns)} of ${counted(totals.turns, "turn")} were warm.`,
+      `${count(totals.reused_tokens)} of ${count(prompt)}, with ${count(totals.warm_turns)} of ${counted(totals.turns, "turn")} warm.`,
     ),
     card(
       "Prefill saved by the cache",

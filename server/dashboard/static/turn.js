@@ -12,8 +12,10 @@ function unfolding(summary, makeContent) {
   return details;
 }
 
-function drawDivergence({ token, common, was, now }) {
-  const version = (label, tag, text) => h("p.version", h("b", label), h("samp", `…${common}`, h(tag, text || "(the end)"), text && "…"));
+function drawDivergence({ token, common, was, now, then }) {
+  const line = (text) => text.replaceAll("\n", "↵");
+  const version = (label, tag, text) =>
+    h("p.version", h("b", label), h("samp", `…${line(common)}`, h(tag, line(text)), `${line(then)}…`));
   return [h("h3", `The prompt left the cached one at token ${count(token)}`), version("Was", "del", was), version("Now", "ins", now)];
 }
 
