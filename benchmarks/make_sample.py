@@ -1,11 +1,11 @@
-"""Records the session that `hotzone replay` ships, by really running its commands in a copy of this repository.
+"""Records the session that `hotzone replay` ships, by really running its commands in a checkout of this repository.
 
 The requests and the assistant's words are scripted. It also writes the prompts as tokens, for `make gpu-check`.
 """
 
 import json
 import os
-import shutil
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -21,6 +21,7 @@ from hotzone.server.engine.settings import DEFAULT_MODEL
 from hotzone.server.measure.sessions import SAMPLE, read_sessions
 
 ROOT = Path(__file__).parent.parent
+COMMIT = "c13e1b6"
 FILE = "server/cache/full_attention.py"
 TABLE = "self._tables.pop(chain).numbers"
 TEST = (
@@ -54,7 +55,8 @@ def record(copy: Path) -> list[dict]:
         done = subprocess.run(command, shell=True, cwd=copy, env=env, text=True, capture_output=True)
         return done.stdout + done.stderr
 
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "__pycache__", "*.egg-info"))
+    copy.mkdir()
+    run(f"git -C {shlex.quote(str(ROOT))} archive {COMMIT} | tar -x")
     run(f"sed -i 's/reversed({TABLE})/{TABLE}/' {FILE} && git init && git add . && make build/hotzone")
     messages = [
         {"role": "system", "content": "You are a coding agent. Use the bash tool, and keep your answers short."},

@@ -24,7 +24,7 @@ import psutil
 import servers
 
 from hotzone.compression.folds.references import Earlier
-from hotzone.compression.pipeline import Level, compress_result
+from hotzone.compression.pipeline import Level, Result, compress_result
 from hotzone.compression.router import Kind
 from hotzone.models.hub import locate
 from hotzone.server.chat.formats import format_of
@@ -205,7 +205,7 @@ async def growth(scratch: Path) -> bool:
 
     def compressing(kind: Kind, level: Level, text: str) -> None:
         (earlier := Earlier()).add("a.py", text)
-        assert not compress_result(text, kind, level, 1, lambda: earlier, len).failed
+        assert not compress_result(Result(text, kind, level, 1, lambda: earlier), len).failed
 
     def parsing(sign: str, text: str) -> None:
         parser = ReplyParser(Syntax((), None, False, format_of(sign), {}))

@@ -8,7 +8,7 @@ from hotzone.compression import noise
 from hotzone.compression.conversation import Conversation, Message, ToolCall, digest, leaves, with_calls
 from hotzone.compression.elisions.marker import omitted_range
 from hotzone.compression.folds.references import Earlier
-from hotzone.compression.pipeline import Form, Level, TokenCounter, compress_result
+from hotzone.compression.pipeline import Form, Level, Result, TokenCounter, compress_result
 from hotzone.compression.records import Records
 from hotzone.compression.router import classify, origin_of
 
@@ -70,14 +70,14 @@ def compress_to_levels(
                 insists = bool(
                     call and (last := last_result.get(call.meaning)) and last.abridged and level < Level.STALE
                 )
-                form = compress_result(
+                result = Result(
                     message.content,
                     classify(call, message.content),
                     min(Level(level), Level.FOLDED) if insists else Level(level),
                     len(forms) + 1,
                     None if insists else shown.index,
-                    count,
                 )
+                form = compress_result(result, count)
                 failures += form.failed
                 records.put("form", name, value=form, size=form.text.__sizeof__())
             forms[index] = form

@@ -83,20 +83,23 @@ class Form(NamedTuple):
         return "references" in self.steps or "elision" in self.steps
 
 
-def compress_result(
-    text: str,
-    kind: Kind,
-    level: Level,
-    number: int,
-    earlier: Callable[[], references.Earlier] | None,
-    count: TokenCounter,
-) -> Form:
-    """`number` is the result's place among its conversation's results. Without `earlier`, no reference is made."""
-    if level is Level.AS_SENT or len(text) < _SHORTEST or _ANY_MARKER.search(text):
+class Result(NamedTuple):
+    text: str
+    kind: Kind
+    level: Level
+    number: int
+    """Its place among its conversation's results."""
+    earlier: Callable[[], references.Earlier] | None
+    """Without it, no reference is made."""
+
+
+def compress_result(result: Result, count: TokenCounter) -> Form:
+    text = result.text
+    if result.level is Level.AS_SENT or len(text) < _SHORTEST or _ANY_MARKER.search(text):
         return Form(text)
     count = cache(partial(_sampled, count))
     try:
-        form = _compress(text, kind, level, number, earlier, count)
+        form = _compress(result, count)
     except Exception:  # whatever went wrong, the request can still be served
         log.exception("A compressor failed, so a tool result is left as sent")
         return Form(text, failed=True)
@@ -113,14 +116,9 @@ def _sampled(count: TokenCounter, text: str) -> int:
     return count(sample) * len(text) // len(sample)
 
 
-def _compress(
-    text: str,
-    kind: Kind,
-    level: Level,
-    number: int,
-    earlier: Callable[[], references.Earlier] | None,
-    count: TokenCounter,
-) -> Form:
+def _compress(result: Result, count: TokenCounter) -> Form:
+    text, kind, level, number, earlier = result
+
     def pays(old: list[str], new: list[str]) -> bool:
         before, after = "\n".join(old), "\n".join(new)
         return before != after and (len(before) > 4 * len(after) or count(after) < count(before))

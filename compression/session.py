@@ -61,8 +61,6 @@ class Cache:
 class Plan:
     compressed: Compressed
     hot_messages: int
-    rewritten_from: int | None
-    """The first hot message whose level changed."""
     resident: int | None
     """If history was rewritten: how many tokens would have been reused without that."""
     names: list[bytes]
@@ -101,8 +99,7 @@ class SessionEngine:
                 chosen = max(chosen, build(deepest), key=lambda compressed: compressed.saved)
             elif cache:
                 chosen, resident = _cheapest(chosen, deepest, build, cache)
-        changed = (index for index, level in enumerate(hot) if level != chosen.levels[index])
-        return Plan(chosen, len(hot), next(changed, None), resident, names)
+        return Plan(chosen, len(hot), resident, names)
 
     def finalize(self, plan: Plan, records: Records) -> None:
         """Remember the levels that the model was given. Each branch keeps its own, under its last message."""

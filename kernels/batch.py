@@ -14,6 +14,10 @@ NO_SLOT = -1
 """Where a padding token is stored, where a first token's state comes from, and where an unwanted state goes."""
 
 
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
 class Kind(StrEnum):
     """What a layer remembers of earlier tokens. Each kind has a pool of its own."""
 

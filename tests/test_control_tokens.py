@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from hotzone.compression.openai_format import read_conversation
+from hotzone.models.tokenizer import byte_tokenizer
 from hotzone.server.chat.markers import Markers, unescape
 from hotzone.server.chat.template import ChatTemplate
 from hotzone.server.engine.request import RequestError
@@ -118,3 +119,11 @@ def test_a_sentencepiece_vocabulary_that_can_reach_its_markers():
     for text in ("a<s>a a", "<s> a  [X]  a"):
         assert list(markers.encode(text)) == backend.encode(text).ids
     assert [backend.id_to_token(token) for token in markers.encode("<s>" + markers.escape("<s>"))] == ["<s>", *"<s>"]
+
+
+def test_html_tags_that_a_vocabulary_has_as_tokens_are_ordinary_text():
+    vocabulary = byte_tokenizer()
+    vocabulary.add_tokens(["<td>", "</td>", "<unused1>"])
+    markers = Markers(vocabulary)
+    assert list(markers.encode(markers.escape("<td>1</td>"))) == vocabulary.encode("<td>1</td>")
+    assert len(markers.encode(markers.escape("<unused1>"))) == len("<unused1>")

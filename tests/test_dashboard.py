@@ -175,3 +175,16 @@ def test_the_estimate_for_compression_is_what_turning_it_off_really_costs(serve)
             totals[mode] = server.http.get("/dashboard/overview", headers={"x-api-key": mode}).json()["totals"]
     assert totals["cache"]["billed_without_compression"] == totals["off"]["billed_tokens"]
     assert totals["cache"]["seconds_saved_by_compression"] > totals["off"]["seconds_saved_by_compression"] == 0
+
+
+@pytest.mark.parametrize(
+    ("keys", "salt", "shown"), [([], None, False), (["none"], "tenant", False), (["none"], None, True)]
+)
+def test_other_machines_see_only_what_their_key_sent_without_a_salt(serve, keys, salt, shown):
+    with serve(Access(keys)) as server:
+        turn(server, agent_session(task="A secret."), cache_salt=salt)
+        server.http.headers["x-api-key"] = "none"
+        assert "A secret." in everything_shown(server)
+        server.http.headers["x-forwarded-for"] = "192.0.2.1"
+        assert ("secret" in everything_shown(server)) == shown
+        assert len(server.http.get("/dashboard/overview").json()["turns"]) == 1

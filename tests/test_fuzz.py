@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from hotzone.compression.folds.references import Earlier
 from hotzone.compression.library import rough_count
-from hotzone.compression.pipeline import Level, compress_result
+from hotzone.compression.pipeline import Level, Result, compress_result
 from hotzone.compression.router import Kind
 
 PIECES = [
@@ -56,7 +56,7 @@ TEXTS = st.lists(
 def test_no_compressor_fails(parts, kind, level):
     text, earlier = "".join(part * times for part, times in parts), Earlier()
     earlier.add("a.py", text[len(text) // 3 :])
-    form = compress_result(text, kind, level, 1, lambda: earlier, rough_count)
+    form = compress_result(Result(text, kind, level, 1, lambda: earlier), rough_count)
     assert not form.failed and rough_count(form.text) <= rough_count(text)
 
 

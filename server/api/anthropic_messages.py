@@ -10,8 +10,9 @@ from pydantic import BaseModel, Field
 
 from hotzone.compression.conversation import Conversation, Message, ToolCall
 from hotzone.compression.openai_format import expect, optional_text, read_part, read_role, read_text, read_tools
+from hotzone.server.api.blocks import Block, BlockWriter
 from hotzone.server.api.bodies import TextRoute
-from hotzone.server.api.chatting import Block, BlockWriter, ChatBody, respond
+from hotzone.server.api.chatting import ChatBody, respond
 from hotzone.server.api.context import Server, ThisServer
 from hotzone.server.api.delivery import Json
 from hotzone.server.api.errors import Failure

@@ -1,10 +1,9 @@
-"""What the three chat dialects share."""
+"""What the requests of the three chat dialects share."""
 
 import asyncio
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from fastapi import Response
 
@@ -13,7 +12,7 @@ from hotzone.compression.session import Mode
 from hotzone.server.api.bodies import GenerationBody
 from hotzone.server.api.context import Server
 from hotzone.server.api.delivery import Delivery, Json, Writer
-from hotzone.server.chat.events import Arguments, CallStarted, Ended, Event, Reasoning, Reported, Text
+from hotzone.server.chat.events import Event
 from hotzone.server.chat.template import Ending
 from hotzone.server.chat.turn import ChatRequest, Demands, Turn
 from hotzone.server.engine.request import RequestError, Sampling
@@ -108,59 +107,3 @@ def openai_demands(choice: str | Json | None, parallel: bool | None, output: Jso
     if kind != "text" and not isinstance(schema, dict):
         raise RequestError("the output format must be text, json_object, or json_schema with a schema")
     return Demands(calls, only, parallel is not False, schema, bool(details(output).get("strict")))
-
-
-@dataclass
-class Block:
-    kind: Literal["reasoning", "text", "call"]
-    index: int
-    id: str = ""
-    name: str = ""
-    parts: list[str] = field(default_factory=list)
-
-    @property
-    def text(self) -> str:
-        return "".join(self.parts)
-
-
-class BlockWriter(Writer[Event]):
-    """For dialects in which a reply is a list of blocks, each opened, filled and closed in turn."""
-
-    named_events = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.blocks: list[Block] = []
-
-    @abstractmethod
-    def opened(self, block: Block) -> Iterator[Json]: ...
-
-    @abstractmethod
-    def extended(self, block: Block, text: str) -> Iterator[Json]: ...
-
-    @abstractmethod
-    def closed(self, block: Block) -> Iterator[Json]: ...
-
-    def feed(self, event: Event) -> Iterator[Json]:
-        match event:
-            case CallStarted():
-                yield from self._open(Block("call", len(self.blocks), event.id, event.name))
-            case Reasoning() | Text() | Arguments():
-                kind: Any = {Reasoning: "reasoning", Text: "text", Arguments: "call"}[type(event)]
-                if not self.blocks or self.blocks[-1].kind != kind:
-                    yield from self._open(Block(kind, len(self.blocks)))
-                self.blocks[-1].parts.append(event.text)
-                yield from self.extended(self.blocks[-1], event.text)
-            case Ended():
-                self.finishes[0] = event.finish
-                if not self.blocks:  # clients expect at least one
-                    yield from self._open(Block("text", 0))
-                yield from self.closed(self.blocks[-1])
-            case Reported():
-                self.report = event.report
-
-    def _open(self, block: Block) -> Iterator[Json]:
-        if self.blocks:
-            yield from self.closed(self.blocks[-1])
-        self.blocks.append(block)
-        yield from self.opened(block)

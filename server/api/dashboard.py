@@ -1,14 +1,17 @@
 """The dashboard's page, and the routes that it reads. Only the page is open to those without a key."""
 
+from ipaddress import ip_address
 from pathlib import Path
+from typing import Annotated
 
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
 
 from hotzone.server import dashboard
+from hotzone.server.api.cache_state import cache_state
 from hotzone.server.api.context import ThisServer
 from hotzone.server.api.delivery import Json
-from hotzone.server.api.metrics import cache_state
+from hotzone.server.dashboard.texts import Viewer
 
 router = APIRouter(include_in_schema=False)
 
@@ -21,6 +24,16 @@ _PAGE_HEADERS = {
 }
 
 
+async def _viewer(request: Request) -> Viewer:
+    """A proxy on this machine says who its client is, in a header."""
+    is_proxied = any(name in request.headers for name in ("forwarded", "x-forwarded-for", "x-real-ip"))
+    is_local = not is_proxied and request.client is not None and ip_address(request.client.host).is_loopback
+    return Viewer(request.scope["owner"], is_local)
+
+
+ThisViewer = Annotated[Viewer, Depends(_viewer)]
+
+
 @router.get("/")
 @router.get("/static/{name}")
 def page(name: str = "index.html") -> Response:
@@ -30,23 +43,23 @@ def page(name: str = "index.html") -> Response:
 
 
 @router.get("/dashboard/overview")
-def overview(server: ThisServer, after: int = 0) -> Response:
+def overview(server: ThisServer, viewer: ThisViewer, after: int = 0) -> Response:
     about = {"model": server.model_name, "context": server.engine.context}
     cache = cache_state(server.engine, [server.owner])
-    return _private(about | {"cache": cache} | server.dashboard.overview(server.owner, after))
+    return _private(about | {"cache": cache} | server.dashboard.overview(viewer, after))
 
 
 @router.get("/dashboard/turns/{number}")
-def turn(server: ThisServer, number: int) -> Response:
-    return _private(server.dashboard.texts.turn(server.owner, number))
+def turn(server: ThisServer, viewer: ThisViewer, number: int) -> Response:
+    return _private(server.dashboard.texts.turn(viewer, number))
 
 
 @router.get("/dashboard/turns/{number}/messages/{place}")
-def message(server: ThisServer, number: int, place: int) -> Response:
-    return _private(server.dashboard.texts.message(server.owner, number, place))
+def message(server: ThisServer, viewer: ThisViewer, number: int, place: int) -> Response:
+    return _private(server.dashboard.texts.message(viewer, number, place))
 
 
 def _private(content: Json | None) -> Response:
     if content is None:
-        raise HTTPException(404, "the text of this turn is no longer kept")
+        raise HTTPException(404, "the text of this turn is no longer kept, or not shown to other machines")
     return JSONResponse(content, headers={"Cache-Control": "no-store"})

@@ -1,19 +1,17 @@
-"""What the server tells its operator: Prometheus metrics, the cache's state, and a log line for each request."""
+"""What the server tells its operator: Prometheus metrics, and a log line for each request."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from hotzone.server.api.cache_state import cache_state
 from hotzone.server.api.usage import Usage
 from hotzone.server.chat.report import Report
 from hotzone.server.chat.service import Chat
-from hotzone.server.engine.engine import Engine
-from hotzone.server.engine.store import Occupancy
 
 log = logging.getLogger("hotzone")
 
@@ -27,33 +25,7 @@ _FIGURES = {
     "computed_tokens": "Prompt tokens that were computed",
     "prefill_seconds": "Device time spent on prompts",
 }
-_STATES = "total", "in_use", "cached", "free"
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
-
-
-def _amounts(pool: Occupancy, block_bytes: int) -> dict[str, dict[str, int]]:
-    counts = pool.total, pool.in_use, pool.cached, pool.total - pool.in_use - pool.cached
-    blocks = dict(zip(_STATES, counts, strict=True))
-    return {"blocks": blocks, "bytes": {state: count * block_bytes for state, count in blocks.items()}}
-
-
-def cache_state(engine: Engine, api_keys: Sequence[str | None] | None = None) -> dict[str, Any]:
-    """To one key, what others hold looks free."""
-    tiers = {}
-    for name, kinds in engine.stats(api_keys).pools.items():
-        pools = {kind: _amounts(pool, engine.pool_block_bytes[kind]) for kind, pool in kinds.items()}
-        sums = {
-            unit: {state: sum(pool[unit][state] for pool in pools.values()) for state in _STATES}
-            for unit in ("blocks", "bytes")
-        }
-        tier = Occupancy.sum(kinds.values())
-        tiers[name] = sums | {"hits": tier.hits, "evictions": tier.evictions, "pools": pools}
-    return {
-        "device": str(engine.device),
-        "block_size": engine.block_size,
-        "block_bytes": engine.block_bytes,
-        "tiers": tiers,
-    }
 
 
 class Metrics(Collector):

@@ -13,8 +13,9 @@ from pydantic import BaseModel
 
 from hotzone.compression.conversation import Conversation, ConversationError, Message, ToolCall
 from hotzone.compression.openai_format import expect, optional_text, read_role, read_text, read_tools
+from hotzone.server.api.blocks import Block, BlockWriter
 from hotzone.server.api.bodies import TextRoute
-from hotzone.server.api.chatting import Block, BlockWriter, ChatBody, openai_demands, respond
+from hotzone.server.api.chatting import ChatBody, openai_demands, respond
 from hotzone.server.api.context import Server, ThisServer
 from hotzone.server.api.delivery import Json
 from hotzone.server.api.errors import Failure

@@ -8,9 +8,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from hotzone.compression.openai_format import read_conversation
 from hotzone.server.api.bodies import Body, TextRoute
+from hotzone.server.api.cache_state import cache_state
 from hotzone.server.api.context import ThisServer
 from hotzone.server.api.delivery import Json
-from hotzone.server.api.metrics import cache_state
 from hotzone.server.chat.template import Ending
 from hotzone.server.engine.request import RequestError
 

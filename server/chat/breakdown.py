@@ -1,15 +1,12 @@
-"""What fills a prompt, and where two prompts part."""
+"""What fills a prompt."""
 
 import json
-from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
-from difflib import SequenceMatcher
 from typing import Any, NamedTuple
 
 from hotzone.compression.conversation import Conversation, Message, ToolCall, with_calls
-from hotzone.server.cache.chain import common_tokens
 from hotzone.server.chat import replies
 from hotzone.server.chat.adaptation import PROBE_TOOL
 from hotzone.server.chat.markers import unescape
@@ -27,7 +24,6 @@ _TITLES = {
     "template": "Template",
 }
 _PREVIEW = 120  # characters
-_SHOWN_TOKENS = 16  # before the place where two prompts part
 
 
 class Contents(NamedTuple):
@@ -117,27 +113,3 @@ def _spelt(call: ToolCall) -> str:
 def preview(text: str) -> str:
     line = " ".join(text[: 4 * _PREVIEW].split())
     return line if len(line) <= _PREVIEW else line[: _PREVIEW - 1] + "…"
-
-
-@dataclass(frozen=True)
-class Divergence:
-    token: int
-    """How many the two prompts have in common."""
-    common: str
-    was: str
-    now: str
-    """The text just before that place, and what differs after it."""
-    then: str
-    """Text that follows in both, if they soon agree again."""
-
-    @classmethod
-    def between(cls, old: "array[int]", new: "array[int]", spell: Callable[[list[int]], str]) -> "Divergence | None":
-        """None if the new prompt starts with the old one."""
-        token = common_tokens(old.tobytes(), new.tobytes())
-        if token == len(old):
-            return None
-        was, now = (one[token : token + 2 * _SHOWN_TOKENS].tolist() for one in (old, new))
-        matches = SequenceMatcher(None, was, now).get_matching_blocks()
-        again = next((match for match in matches if match.size >= _SHOWN_TOKENS // 2), matches[-1])
-        common, then = old[max(0, token - _SHOWN_TOKENS) : token].tolist(), was[again.a :][: _SHOWN_TOKENS // 2]
-        return cls(token, *map(spell, (common, was[: again.a], now[: again.b], then)))

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from hotzone.models.tokenizer import TokenBytes
-from hotzone.server.chat.breakdown import Divergence
+from hotzone.server.chat.divergence import Divergence
 from hotzone.server.chat.history import PastTurn
 from hotzone.server.chat.preparation import Preparer
 from hotzone.server.chat.report import report

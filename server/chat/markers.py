@@ -19,12 +19,17 @@ from hotzone.server.engine.request import ContextOverflowError
 # Digits come through any template filter unchanged: tojson, upper, repr.
 _SECRET = f"7{secrets.randbelow(10**24):024}3"
 _PIECE = 2**16  # characters
+_HTML_TAG = re.compile(
+    "</?(?:a|b|blockquote|body|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|s|span|strong|su[bp]"
+    "|table|tbody|td|tfoot|th|thead|tr|u|ul)>"
+)
 
 
 def _is_marker(token: AddedToken) -> bool:
-    """Added tokens may also be plain words or runs of white space, which stay part of the vocabulary."""
+    """Added tokens may also be plain words, runs of white space or, in Gemma, HTML tags. Those stay ordinary."""
     ends = token.content[0] + token.content[-1]
-    return token.special or (len(token.content) > 1 and not re.search(r"[\w\s▁]", ends))
+    is_text = len(token.content) == 1 or re.search(r"[\w\s▁]", ends) or _HTML_TAG.fullmatch(token.content)
+    return token.special or not is_text
 
 
 def _any_of(texts: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from hotzone.server.chat.service import Chat, Finished
 from hotzone.server.dashboard.journal import KEPT_TURNS, Journal
-from hotzone.server.dashboard.texts import Texts
+from hotzone.server.dashboard.texts import Texts, Viewer
 from hotzone.server.engine.store import Holding
 
 _NAMED_CONVERSATIONS = 12  # in the map of a pool; more colours could not be told apart
@@ -22,14 +22,14 @@ class Dashboard:
     def _observe(self, finished: Finished) -> None:
         self._journal.add(finished, self.texts.add)
 
-    def overview(self, api_key: str | None, after: int) -> dict[str, Any]:
-        entries, totals = self._journal.since(api_key, after)
+    def overview(self, viewer: Viewer, after: int) -> dict[str, Any]:
+        entries, totals = self._journal.since(viewer.api_key, after)
         return {
             "run": self._run,  # ids start again when the server does
             "kept_turns": KEPT_TURNS,
             "totals": totals,
-            "turns": [entry._asdict() | self.texts.words(api_key, entry) for entry in entries],
-            "holdings": {kind: _largest(own) for kind, own in self._engine.holdings(api_key).items()},
+            "turns": [entry._asdict() | self.texts.words(viewer, entry) for entry in entries],
+            "holdings": {kind: _largest(own) for kind, own in self._engine.holdings(viewer.api_key).items()},
         }
 
 

@@ -2,18 +2,34 @@
 
 import json
 from dataclasses import asdict
+from functools import partial
 from typing import Any, NamedTuple
 
 from hotzone.compression.conversation import Conversation, Message, digest
 from hotzone.compression.records import Records
 from hotzone.server.cache.chain import Scope
-from hotzone.server.chat.breakdown import Contents, Divergence, breakdown, preview
+from hotzone.server.chat.breakdown import Contents, breakdown, preview
+from hotzone.server.chat.divergence import Divergence
 from hotzone.server.chat.service import Chat, Finished
 from hotzone.server.dashboard.journal import Entry
 
 _TEXT_BYTES, _PROMPT_BYTES = 48 * 2**20, 16 * 2**20
 _LONGEST_SHOWN = 100_000  # characters of one message
 _NAME_BYTES = 60
+_ANY_SALT = "any"
+
+
+class Viewer(NamedTuple):
+    api_key: str | None
+    is_local: bool
+    """Whether it is on the server's own machine."""
+
+    @property
+    def shelves(self) -> list[Scope]:
+        """Others may not see what was sent with no key, or with a salt, which keeps a key's users apart."""
+        if self.is_local:
+            return [Scope(self.api_key), Scope(self.api_key, _ANY_SALT)]
+        return [Scope(self.api_key)] if self.api_key else []
 
 
 class _Names(NamedTuple):
@@ -38,7 +54,8 @@ class Texts:
         turn, miss = finished.turn, finished.report.miss
         if turn.prompter.records.read_only:  # the key was cleared while the turn ran
             return
-        owner, contents, tokens = Scope(turn.request.scope.api_key), Contents.of(turn), turn.prompt.tokens
+        (api_key, salt), contents, tokens = turn.request.scope, Contents.of(turn), turn.prompt.tokens
+        owner = Scope(api_key, None if salt is None else _ANY_SALT)
         texts, prompts, divergence = self._texts.of(owner), self._prompts.of(owner), None
         if miss and turn.previous and (old := prompts.get("prompt", turn.previous.prompt_digest)):
             divergence = Divergence.between(old, tokens, self._chat.engine.token_bytes.spell)
@@ -57,36 +74,36 @@ class Texts:
         if miss:
             texts.put("miss", entry.id, value=miss.detail, size=miss.detail.__sizeof__())
 
-    def words(self, api_key: str | None, entry: Entry) -> dict[str, str | None]:
-        texts = self._reader(api_key)
-        return {"title": texts.get("title", entry.conversation), "detail": texts.get("miss", entry.id)}
+    def words(self, viewer: Viewer, entry: Entry) -> dict[str, str | None]:
+        get = partial(self._get, viewer)
+        return {"title": get("title", entry.conversation), "detail": get("miss", entry.id)}
 
-    def turn(self, api_key: str | None, number: int) -> dict[str, Any] | None:
+    def turn(self, viewer: Viewer, number: int) -> dict[str, Any] | None:
         """None if its text is no longer kept."""
-        texts = self._reader(api_key)
-        if not (names := texts.get("turn", number)):
+        get = partial(self._get, viewer)
+        if not (names := get("turn", number)):
             return None
-        messages = tuple(texts.get("message", name) for name in names.messages)
-        sent = {place: texts.get("message", name) for place, name in names.sent.items()}
-        if not ((setting := texts.get("setting", names.setting)) and all((*messages, *sent.values()))):
+        messages = tuple(get("message", name) for name in names.messages)
+        sent = {place: get("message", name) for place, name in names.sent.items()}
+        if not ((setting := get("setting", names.setting)) and all((*messages, *sent.values()))):
             return None
         contents = Contents(Conversation(messages, setting[0]), sent, setting[1], names.prompt_tokens)
         parts = breakdown(contents, self._chat.template, self._chat.engine.context)
         return parts | {"divergence": names.divergence and asdict(names.divergence)}
 
-    def message(self, api_key: str | None, number: int, place: int) -> dict[str, str] | None:
+    def message(self, viewer: Viewer, number: int, place: int) -> dict[str, str] | None:
         """As it was sent, and as the model got it."""
-        texts = self._reader(api_key)
-        if not (names := texts.get("turn", number)) or not 0 <= place < len(names.messages):
+        get = partial(self._get, viewer)
+        if not (names := get("turn", number)) or not 0 <= place < len(names.messages):
             return None
         sent, given = (
-            texts.get("message", name) for name in (names.sent.get(place, names.messages[place]), names.messages[place])
+            get("message", name) for name in (names.sent.get(place, names.messages[place]), names.messages[place])
         )
         return {"sent": _shortened(sent.content), "given": _shortened(given.content)} if sent and given else None
 
-    def _reader(self, api_key: str | None) -> Records:
+    def _get(self, viewer: Viewer, *key: object) -> Any:
         """Looking at a text does not put off its expiry."""
-        return Records(self._texts, Scope(api_key), read_only=True)
+        return next(filter(None, (self._texts.get(shelf, key, refresh=False) for shelf in viewer.shelves)), None)
 
 
 def _keep(message: Message, texts: Records) -> bytes:

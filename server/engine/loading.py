@@ -16,7 +16,7 @@ from hotzone.models.hub import locate
 from hotzone.models.states import states_of
 from hotzone.models.tokenizer import load_tokenizer
 from hotzone.models.weights import Checkpoint, RandomWeights
-from hotzone.server.engine import memory
+from hotzone.server.engine import memory, shares
 from hotzone.server.engine.core import Core
 from hotzone.server.engine.graphs import Recorder, cuda_recorder
 from hotzone.server.engine.lower_tiers import claim_directory, lower_tiers
@@ -44,10 +44,10 @@ def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: Rec
     memory.refuse_if_too_large(config, kernels, int8=int8)
     token_budget = settings.token_budget or (8192 if on_gpu else 512)
     max_running = min(token_budget, settings.max_running or (256 if on_gpu else 64))
-    sliding = memory.sliding_blocks(config, token_budget)
+    sliding = shares.sliding_blocks(config, token_budget)
 
     def units_in(size: int) -> dict[Kind, int]:
-        return memory.share_out(size, states_of(config, kernels.dtype), sliding, settings.max_model_len)
+        return shares.share_out(size, states_of(config, kernels.dtype), sliding, settings.max_model_len)
 
     if settings.kv_cache_memory is not None:
         units_in(settings.kv_cache_memory)  # so that too small a pool is refused before the slow part
@@ -74,7 +74,7 @@ def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: Rec
         disk,
         defaults=_sampling_defaults(generation),
         end_tokens=frozenset(end_tokens),
-        context=settings.max_model_len or memory.longest_context(config, units, sliding),
+        context=settings.max_model_len or shares.longest_context(config, units, sliding),
         token_budget=token_budget,
         max_running=max_running,
         streaming_budget=384 if on_gpu else 192,

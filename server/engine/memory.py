@@ -1,21 +1,18 @@
-"""Whether a model fits, how much memory its cache gets, and how that is shared among the kinds of layer."""
+"""How much memory is free, whether a model fits, and what is then left for its cache."""
 
 import ctypes
 import platform
-from collections.abc import Mapping
 from pathlib import Path
 
 import psutil
 import torch
 
-from hotzone.kernels.batch import BLOCK_SIZE, Kind, Span
+from hotzone.kernels.batch import Span, blocks_for
 from hotzone.kernels.reference import Kernels
 from hotzone.models.config import ModelConfig
 from hotzone.models.decoder import Decoder
 from hotzone.models.errors import ModelError
 from hotzone.models.footprint import INT4, INT8, Footprint
-from hotzone.models.states import State
-from hotzone.server.cache.snapshots import SLOTS_FOR_A_CHAIN
 from hotzone.server.engine.runner import Runner
 from hotzone.server.sizes import GIB, format_size
 
@@ -76,50 +73,10 @@ def default_pool_bytes(model: Decoder, token_budget: int, max_running: int) -> i
 
 def _largest_step_bytes(model: Decoder, token_budget: int) -> int:
     tokens = min(token_budget, model.config.context)
-    blocks = [0] * _blocks_for(tokens)
+    blocks = [0] * blocks_for(tokens)
     spans = [Span([0] * tokens, 0, blocks, window_blocks=blocks)] * (token_budget // tokens)
     runner = Runner(model, dict.fromkeys(model.states, 1), token_budget, len(spans))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     model.logits(runner.forward(spans))
     return torch.cuda.max_memory_allocated() - before
-
-
-def share_out(size: int, states: Mapping[Kind, State], sliding: int, max_model_len: int | None) -> dict[Kind, int]:
-    """Each pool's number of blocks or snapshots. Beyond what one sequence needs, the kinds get equal bytes."""
-    sizes, tokens = {kind: state.size for kind, state in states.items()}, max_model_len or BLOCK_SIZE
-    least = {
-        Kind.FULL: _blocks_for(tokens),
-        Kind.WINDOW: min(_blocks_for(tokens), sliding),
-        Kind.RECURRENT: SLOTS_FOR_A_CHAIN,
-    }
-    units = {kind: least[kind] for kind in sizes}
-    spare = size - sum(units[kind] * sizes[kind] for kind in sizes)
-    if spare < 0:
-        advice = "raise --kv-cache-memory" + (" or lower --max-model-len" if max_model_len else "")
-        raise ModelError(f"the KV pool has {size:,} bytes, but {tokens:,} tokens need {size - spare:,}: {advice}")
-    first, *others = sizes
-    for kind in others:
-        wanted = size // len(sizes) // sizes[kind]
-        if kind is Kind.WINDOW:  # it has no use for more tokens than the full layers hold
-            wanted = min(max(wanted, sliding), size // (sizes[first] + sizes[kind]))
-        more = max(0, min(wanted - units[kind], spare // sizes[kind]))
-        units[kind], spare = units[kind] + more, spare - more * sizes[kind]
-    units[first] += spare // sizes[first]
-    return units
-
-
-def longest_context(config: ModelConfig, units: Mapping[Kind, int], sliding: int) -> int:
-    limits = [units[Kind.FULL]] if Kind.FULL in units else []
-    if Kind.WINDOW in units and units[Kind.WINDOW] < sliding:
-        limits.append(units[Kind.WINDOW])
-    return min([config.context, *(blocks * BLOCK_SIZE for blocks in limits)])
-
-
-def sliding_blocks(config: ModelConfig, token_budget: int) -> int:
-    """With these, a window can slide along a sequence of any length."""
-    return _blocks_for(config.window + token_budget) + 1
-
-
-def _blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hotzone.kernels.arrangement import Arrangement
-from hotzone.kernels.batch import BLOCK_SIZE, Batch, Kind, Layout, Span
+from hotzone.kernels.batch import Batch, Kind, Layout, Span, blocks_for
 from hotzone.kernels.transfer import upload
 from hotzone.models.decoder import Decoder
 from hotzone.server.cache.keeper import Copy
@@ -26,7 +26,7 @@ class Runner:
         self._layouts = graph_layouts(max_running, model.tiling.short)
         # Every batch is uploaded to this one buffer, which is what lets a graph be replayed on new input.
         largest = Layout(*[max(token_budget, self._layouts[-1].tokens)] * len(Layout._fields))
-        tables = max_running * len(self.pools) * -(-model.config.context // BLOCK_SIZE)
+        tables = max_running * len(self.pools) * blocks_for(model.config.context)
         self._input = torch.zeros(largest.sections()[-1].start + tables, dtype=torch.int32, device=self.device)
         self._graphs: dict[Layout, Step] = {}
 

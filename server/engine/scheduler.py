@@ -32,6 +32,8 @@ class Job:
         return len(self.chain) - 1
 
 
+_STEPS_BETWEEN_TRIES = 32  # to admit a job that found no room: matching a long prompt takes as long as a GPU step
+
 J = TypeVar("J", bound=Job)
 
 
@@ -52,6 +54,7 @@ class Scheduler(Generic[J]):
         self.waiting: deque[J] = deque()
         self.running: list[J] = []  # oldest first
         self.preemptions = 0
+        self._steps_until_next_try = 0
         self.seconds_per_token = math.inf
         """Of computing a prompt, which is what fetching its states has to beat."""
 
@@ -64,6 +67,7 @@ class Scheduler(Generic[J]):
 
     def remove(self, job: J) -> None:
         """For a job that is finished or cancelled."""
+        self._steps_until_next_try = 0
         if job in self.running:
             self.running.remove(job)
             self._end_restore(job)
@@ -72,7 +76,8 @@ class Scheduler(Generic[J]):
             self.waiting.remove(job)
 
     def schedule(self) -> list[Chunk[J]]:
-        if self._make_room():
+        self._steps_until_next_try -= 1
+        if self._make_room() and self._steps_until_next_try <= 0:
             self._admit()
         # Short work goes first, so that neither a stream nor a warm turn waits for a long prefill.
         chunks, budget = [], self.token_budget
@@ -130,6 +135,7 @@ class Scheduler(Generic[J]):
                 continue
             opening = self._cache.open(job.chain, job.reuse_limit, self.seconds_per_token)
             if opening is None:
+                self._steps_until_next_try = _STEPS_BETWEEN_TRIES
                 break  # nothing overtakes it, or a long prompt could wait for ever
             job.restore = Restore(opening.pieces, opening.start) if opening.pieces else None
             job.computed = opening.resident if opening.pieces else opening.start

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hotzone.kernels.arrangement import Arrangement, Tiling
-from hotzone.kernels.batch import BLOCK_SIZE, Kind, Pages, Span
+from hotzone.kernels.batch import BLOCK_SIZE, Kind, Pages, Span, blocks_for
 from hotzone.kernels.parameters import Activation, DeltaRule, DeltaShape, Norm, Rope
 from hotzone.kernels.quantized import Coding, Matrix, Quantized
 from hotzone.kernels.reference import Kernels
@@ -100,7 +100,7 @@ def pages_of(kernels: Kernels, heads: Heads, spans: Sequence[Span], *, padded: b
 def attention(kernels: Kernels, heads: Heads, sequences: Sequences) -> dict[str, Tensor]:
     """Blocks are scattered through a pool full of NaN. Sequences with as many cached tokens share their full blocks."""
     noise, rows, width = _Noise(kernels), sum(new for _, new in sequences), heads.queries * heads.size
-    sizes = [-(-(cached + new) // BLOCK_SIZE) for cached, new in sequences]
+    sizes = [blocks_for(cached + new) for cached, new in sequences]
     free = random.Random(0).sample(range(sum(sizes)), sum(sizes))
     tables = [[free.pop() for _ in range(size)] for size in sizes]
     for (cached, _), table in zip(sequences, tables, strict=True):

@@ -3,7 +3,9 @@
 import { turnBar, turnFigures, widthOf } from "./conversations.js";
 import { bar, count, h, missInWords, percent } from "./view.js";
 
-const GONE = "The text of this turn is no longer kept.";
+const GONE =
+  "The text of this turn is no longer kept, or is not shown here: " +
+  "other machines see only what was sent with their API key and no cache_salt.";
 
 /** Its content is made when it is first opened. */
 function unfolding(summary, makeContent) {
