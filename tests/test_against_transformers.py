@@ -68,7 +68,7 @@ def test_under_pools_that_evict_and_preempt(model, monkeypatch, overlap):
     agreed(core, oracle, *(random_tokens(length, length) for length in (60, 61, 125, 58, 190, 62)), tokens=10)
     pools = [keeper.pool for keeper in core.store.keepers.values()]
     assert core.scheduler.preemptions > 0
-    assert all(pool.evictions.total() > 0 and pool.available == len(pool.blocks) for pool in pools)
+    assert all(pool.evictions.total() > 0 and pool.available == pool.size for pool in pools)
 
 
 @pytest.mark.parametrize("family", TINY_MODELS)

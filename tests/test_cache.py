@@ -31,7 +31,7 @@ class Bench:
         self.cache = KVCache(self.keepers, BLOCK)
         self.scheduler = Scheduler(self.cache, budget, max_running)
         self.budget = budget
-        self.memory = {keeper: [[None] * BLOCK for _ in keeper.pool.blocks] for keeper in self.keepers}
+        self.memory = {keeper: [[None] * BLOCK for _ in range(keeper.pool.size)] for keeper in self.keepers}
         self.final_length = {}
         self.computed = 0
 
@@ -142,7 +142,7 @@ class Traffic(RuleBasedStateMachine):
         for keeper in self.bench.keepers:
             pool, held = keeper.pool, Counter(n for job in self.scheduler.running for n in keeper.held(job.chain))
             assert held == {block.number: block.users for block in pool.blocks if block.users}
-            assert pool.available == len(pool.blocks) - len(held)
+            assert pool.available == pool.size - len(held)
             assert Counter({key: own.total() for key, own in pool.cached_by.items()}) == Counter(
                 block.api_key for block in pool.blocks if block.tokens and not block.users
             )
@@ -161,7 +161,7 @@ class Traffic(RuleBasedStateMachine):
     def teardown(self):
         if hasattr(self, "bench"):
             self.bench.drain()
-            assert all(keeper.pool.available == len(keeper.pool.blocks) for keeper in self.bench.keepers)
+            assert all(keeper.pool.available == keeper.pool.size for keeper in self.bench.keepers)
 
 
 TestTraffic = Traffic.TestCase

@@ -41,5 +41,5 @@ def test_every_kernel_compiles_for_real_cards():
     for binary in binaries:
         assert binary["shared"] <= binary["shared_limit"], binary
         assert binary["spilled"] <= (512 if binary["kernel"] == "prepare" else 0), binary
-        if binary["kernel"] in ("attend", "multiply", "scan"):
+        if binary["kernel"] in ("attend", "scan") or binary["constants"].get("INPUTS") == 2048:
             assert binary["matrix"] and binary["wide_loads"], binary

@@ -48,14 +48,16 @@ def _ignore(block: Block) -> None:
 
 class BlockPool:
     def __init__(self, size: int, clock: Callable[[], float] = time.time) -> None:
-        self.blocks = [Block(number) for number in range(size)]
+        self.size = size
+        self.blocks: list[Block] = []
+        """By number. Each is made when it is first needed: a tier may have room for millions."""
         self.evictions: Counter[str | None] = Counter()  # by API key
         self.cached_by: defaultdict[str | None, Counter[str]] = defaultdict(Counter)
         """The blocks that are published but unused, by API key and label."""
         self.on_evict: Callable[[Block], None] = _ignore
         self.on_forget: Callable[[Block], None] = _ignore
         self._clock = clock
-        self._free = self.blocks[::-1]
+        self._free: list[Block] = []
         # Published but unused: for each lifetime, least recently used first.
         self._idle: dict[int, OrderedDict[Block, None]] = {0: OrderedDict()}
         self._by_key: dict[bytes, Block] = {}
@@ -63,7 +65,7 @@ class BlockPool:
 
     @property
     def available(self) -> int:
-        return len(self._free) + self.cached
+        return self.size - len(self.blocks) + len(self._free) + self.cached
 
     @property
     def cached(self) -> int:
@@ -87,7 +89,10 @@ class BlockPool:
         return children[max(0, place - 1) : place + 1]
 
     def allocate(self) -> Block:
-        if not self._free:
+        if not self._free and len(self.blocks) < self.size:
+            self.blocks.append(Block(len(self.blocks)))
+            self._free.append(self.blocks[-1])
+        elif not self._free:
             self.evict()
         block = self._free.pop()
         block.users, block.lifetime, block.at_fork, block.label = 1, 0, False, None

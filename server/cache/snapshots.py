@@ -78,7 +78,7 @@ class SnapshotKeeper(Keeper[_Table]):
         return [next(self._snapshots(chain, start, True))] if start else []
 
     def can_open(self, chain: Chain, start: int) -> bool:
-        return SLOTS_FOR_A_CHAIN * (len(self._tables) + 1) <= len(self.pool.blocks) and self.pool.available >= 2
+        return SLOTS_FOR_A_CHAIN * (len(self._tables) + 1) <= self.pool.size and self.pool.available >= 2
 
     def open(self, chain: Chain, start: int) -> list[Piece]:
         table, pieces = self._tables.setdefault(chain, _Table()), []
@@ -99,7 +99,7 @@ class SnapshotKeeper(Keeper[_Table]):
         missing = 1 + drafted - len(table.spares)
         if drafted:
             others = sum(max(0, len(other.unwritten) - 1) for other in self._tables.values() if other is not table)
-            if others + drafted > len(self.pool.blocks) // _DRAFT_SHARE:
+            if others + drafted > self.pool.size // _DRAFT_SHARE:
                 return False
         if missing > self.pool.available:
             return False

@@ -71,7 +71,7 @@ class DiskTier(Tier):
                 files.remove(file)
                 continue
             foreign += fields.get("model") != self._model
-            if fields.get("model") != self._model or not self.pool.blocks:
+            if fields.get("model") != self._model or not self.pool.size:
                 files.remove(file)
                 continue
             block = self.pool.allocate()

@@ -25,7 +25,7 @@ class HostTier(Tier):
         """Slabs are taken as they are first needed."""
         slab, place = divmod(block.number, self._per_slab)
         if slab not in self._slabs:
-            shape = min(self._per_slab, len(self.pool.blocks) - slab * self._per_slab), *self._pool[:, 0].shape
+            shape = min(self._per_slab, self.pool.size - slab * self._per_slab), *self._pool[:, 0].shape
             pinned = self._pool.is_cuda
             dtype = self._pool.dtype
             self._slabs[slab] = (

@@ -115,7 +115,7 @@ class Store:
 
         def of(pool: BlockPool, in_use: int, hits: Counter[str | None]) -> Occupancy:
             cached = own({key: labels.total() for key, labels in pool.cached_by.items()})
-            return Occupancy(len(pool.blocks), in_use, cached, own(hits), own(pool.evictions))
+            return Occupancy(pool.size, in_use, cached, own(hits), own(pool.evictions))
 
         running = [one for one in running if api_keys is None or one.chain.scope.api_key in api_keys]
         fetching = {(tier, block) for one in running if one.restore for tier, block, _ in one.restore.held}

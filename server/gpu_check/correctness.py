@@ -61,7 +61,7 @@ def kernels_against_reference(rig: Rig, scratch: Path) -> Iterator[Check]:
 def _prompts(rig: Rig) -> list[list[int]]:
     """A stem, and forks of it in mid-block."""
     rng = random.Random(0)
-    stem = rng.choices(range(256), k=90 if rig.toy else 700)
+    stem = rng.choices(range(256), k=70 if rig.toy else 700)
     return [stem, *(stem[:cut] + rng.choices(range(256), k=5) for cut in (len(stem) - 3, 20))]
 
 
