@@ -20,6 +20,7 @@ def chat(
     api_key: options.ClientKey = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest reply.")] = None,
+    temperature: Annotated[float, typer.Option(min=0, help="At 1, small models ramble.")] = 0.6,
 ) -> None:
     """Chat with a running server, and see what each turn reused."""
     from hotzone.server.measure.targets import Remote
@@ -28,7 +29,7 @@ def chat(
         import readline  # noqa: F401  (gives `input` editing and history)
 
     remote, opening = Remote(url, api_key=api_key), [{"role": "system", "content": system}] if system else []
-    messages = list(opening)
+    messages, sampling = list(opening), {"max_tokens": max_tokens, "temperature": temperature}
     with asyncio.Runner() as runner:
         with terminal.plain_errors():
             terminal.say(f"{runner.run(remote.model())} at {remote.url}. {_HELP}")
@@ -43,7 +44,7 @@ def chat(
                     terminal.say(_HELP)
                 elif line:
                     asked = [*messages, {"role": "user", "content": line}]
-                    messages = [*asked, runner.run(_reply(remote, asked, max_tokens))]
+                    messages = [*asked, runner.run(_reply(remote, asked, sampling))]
             except KeyboardInterrupt:
                 terminal.say("\nStopped. That exchange is not kept.")
             except ConnectionError as error:
@@ -64,9 +65,9 @@ async def _show_context(remote: "Remote", messages: list[dict[str, str]]) -> Non
         terminal.say("The context is empty.")
 
 
-async def _reply(remote: "Remote", messages: list[dict[str, str]], max_tokens: int | None) -> dict[str, str]:
+async def _reply(remote: "Remote", messages: list[dict[str, str]], sampling: dict[str, Any]) -> dict[str, str]:
     reply = {"role": "assistant", "content": "", "reasoning_content": ""}
-    body = {"model": await remote.model(), "messages": messages, "max_tokens": max_tokens, "stream": True}
+    body = {"model": await remote.model(), "messages": messages, "stream": True, **sampling}
     async for event in remote.events("/v1/chat/completions", body):
         if "error" in event:
             raise ConnectionError(event["error"]["message"])

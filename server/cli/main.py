@@ -13,6 +13,7 @@ app = typer.Typer(
     help="An LLM server for agents, with its own KV cache and cache-aware context compression.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,  # importing it would take as long as all the rest of --help
     pretty_exceptions_enable=False,
 )
 for command in (serve, chat, connect, context, replay, bench):

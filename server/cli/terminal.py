@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from textwrap import shorten
 from typing import Any
 
 import typer
@@ -59,7 +60,12 @@ def print_breakdown(name: str, breakdown: dict[str, Any]) -> None:
 
     messages = sorted((part for part in parts if part["place"] is not None), key=lambda part: -part["tokens"])
     rows = [
-        [f"{part['place']} {part['kind']}", f"{part['tokens']:,}", f"{part['original_tokens']:,}", part["preview"][:50]]
+        [
+            f"{part['place']} {part['kind']}",
+            f"{part['tokens']:,}",
+            f"{part['original_tokens']:,}",
+            shorten(part["preview"], 56, placeholder=" …"),
+        ]
         for part in messages[:_LARGEST_PARTS]
     ]
     print_table("", ["Largest messages", "Tokens", "As sent", ""], rows, texts=(0, 3))

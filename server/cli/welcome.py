@@ -29,7 +29,7 @@ def welcome(engine: "Engine", name: str, host: str, port: int, *, needs_key: boo
         ("API", f"{url}/v1"),
         ("Dashboard", f"{url}/"),
         ("Try next", f"{_command()} chat{flags}"),
-        ("or", f"{_command()} connect opencode{flags}   (or codex, claude-code, pi)"),
+        ("or", f"{_command()} connect pi{flags}   (or opencode, codex, claude-code)"),
     ]
     return "\n".join(f"{label:11}{text}" for label, text in rows)
 
