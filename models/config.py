@@ -60,11 +60,11 @@ class ModelConfig:
         except OSError as error:
             raise ModelError(f"cannot read {folder / 'config.json'}: {error}") from error
         kind, inner = settings.get("model_type"), settings.get("text_config") or {}
-        whole = AutoConfig.from_pretrained(folder) if inner.get("model_type", kind) in FAMILIES else None
-        if whole is None:
+        if (inner.get("model_type", f"{kind}_text") if inner else kind) not in FAMILIES:
             name = (settings.get("architectures") or [kind])[0]
             supported = ", ".join(dict.fromkeys(family.name for family in FAMILIES.values()))
             raise ModelError(f"{name} (model type {kind!r}) is not supported. Supported: {supported}")
+        whole = AutoConfig.from_pretrained(folder)
         source = whole.get_text_config()
         quantization = settings.get("quantization_config") or inner.get("quantization_config")
         scheme, text = quantization and Scheme.read(quantization), (folder / "config.json").read_text(encoding="utf-8")

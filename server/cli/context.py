@@ -25,7 +25,7 @@ def context(
     max_model_len: Annotated[int | None, typer.Option(min=1, help="The window. By default the model's.")] = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Show what fills a request's context, and why a second request misses the first one's cache."""
+    """Show what fills a context, or why a request misses the cache."""
     with terminal.plain_errors():
         names, requests = zip(*_read(files), strict=True)
 

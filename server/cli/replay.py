@@ -57,7 +57,7 @@ def replay(
     kv_cache_memory: options.KvCacheMemory = None,
     quantization: options.Quantization = None,
 ) -> None:
-    """Run recorded sessions through the engine, once for each compression mode."""
+    """Run recorded sessions once in each compression mode."""
     from hotzone.server.measure.players import LocalPlayer, RemotePlayer
     from hotzone.server.measure.replay import Disturbances, total
     from hotzone.server.measure.sessions import SAMPLE, read_sessions
