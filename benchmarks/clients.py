@@ -16,12 +16,10 @@ from pathlib import Path
 from steering import Steering, in_thread, widened
 
 from hotzone.models.hub import locate
-from hotzone.server.chat import service
 from hotzone.server.chat.report import Report
-from hotzone.server.chat.turn import Turn
+from hotzone.server.chat.service import Chat
 from hotzone.server.cli.connect import CLIENTS, Client, Endpoint
 from hotzone.server.engine.engine import Engine
-from hotzone.server.engine.request import Finish
 from hotzone.server.engine.settings import EngineSettings
 
 CONTEXT = 32768
@@ -75,13 +73,11 @@ def run(name: str, engine: Engine, scratch: Path, *, overflow: bool) -> bool:
     engine.clear_cache()
     engine.core.context = CONTEXT
 
-    def noted(turn: Turn, finish: Finish, token_bytes: int) -> Report:
-        made = report(turn, finish, token_bytes)
-        puppet.reports += [made] * bool(turn.request.conversation.tools)
-        return made
-
-    report, service.report = service.report, noted
-    with Steering(engine.core, puppet.script), in_thread(service.Chat(engine)) as url:
+    chat = Chat(engine)
+    chat.observers.append(
+        lambda done: puppet.reports.extend([done.report] * bool(done.turn.request.conversation.tools))
+    )
+    with Steering(engine.core, puppet.script), in_thread(chat) as url:
         home.mkdir()
         exports = ""
         # Codex ends a turn that gets the overflow error. It compacts by the usage and the window that it is told.
@@ -100,7 +96,6 @@ def run(name: str, engine: Engine, scratch: Path, *, overflow: bool) -> bool:
         done = subprocess.run([*shell, TASK], **options)
         if overflow and not puppet.summaries:  # some clients end the turn, and compact when the user goes on
             done = subprocess.run([*shell, "--continue", "Go on."], **options)
-    service.report = report
 
     hot = sum(turn.hot_tokens for turn in puppet.reports[1:])
     kept = sum(min(turn.hot_tokens, turn.reused_tokens) for turn in puppet.reports[1:])

@@ -13,9 +13,9 @@ import time
 from pathlib import Path
 from statistics import median
 
+from hotzone.compression.modes import Mode
 from hotzone.compression.openai_format import read_conversation
 from hotzone.compression.recall import recall
-from hotzone.compression.session import Mode
 from hotzone.models.hub import locate
 from hotzone.models.tokenizer import load_tokenizer
 from hotzone.server.chat.service import Chat

@@ -4,10 +4,11 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from hotzone.compression.modes import Mode
 from hotzone.compression.openai_format import read_conversation
 from hotzone.compression.pipeline import TokenCounter
 from hotzone.compression.records import RecordStore
-from hotzone.compression.session import Cache, Mode, SessionEngine
+from hotzone.compression.session import Cache, SessionEngine
 
 _ROUGH_TOKEN = re.compile(r" ?[A-Za-z]{1,8}|\d{1,2}|\s{1,16}|[^\w\s]{1,2}|.", re.DOTALL)
 

@@ -7,29 +7,18 @@ forms and their cached states, unless the mode rewrites history.
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
 from itertools import accumulate
 from typing import NamedTuple
 
 from hotzone.compression.conversation import Conversation, Message, prefix_digests, with_calls
 from hotzone.compression.forms import Compressed, compress_to_levels
+from hotzone.compression.modes import Mode
 from hotzone.compression.pipeline import Level, TokenCounter
 from hotzone.compression.records import Records
 from hotzone.compression.router import origin_of
 
 _FRESH_REPLIES = 3  # a result is stale once the agent has answered this often since
 _TOKENS_AHEAD = 256  # a rewrite must pay for itself within this much decoding
-
-
-class Mode(StrEnum):
-    OFF = "off"
-    CACHE = "cache"
-    TOKEN = "token"
-    AUTO = "auto"
-
-    @property
-    def elides(self) -> bool:
-        return self in (Mode.TOKEN, Mode.AUTO)
 
 
 class Size(NamedTuple):

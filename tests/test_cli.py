@@ -36,7 +36,9 @@ def test_a_missing_model_gets_one_line():
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys, hotzone.server.cli.main; assert not {'torch', 'fastapi', 'numpy'} & set(sys.modules)"
+    script = (
+        "import sys, hotzone.server.cli.main; assert not {'torch', 'fastapi', 'numpy', 'asyncio'} & set(sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

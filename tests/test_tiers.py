@@ -12,7 +12,7 @@ import pytest
 import torch
 from steering import Steering
 
-from hotzone.compression.session import Mode
+from hotzone.compression.modes import Mode
 from hotzone.kernels.batch import Span
 from hotzone.kernels.parameters import Rope
 from hotzone.kernels.selection import select_kernels

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hotzone.compression.modes import Mode
 from hotzone.compression.openai_format import read_conversation
-from hotzone.compression.session import Mode
 from hotzone.server.chat.events import Content
 from hotzone.server.chat.formats.source import TOKEN_SIGN
 from hotzone.server.chat.parsing import ReplyParser, Syntax, message_of

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from hotzone.compression import noise
+from hotzone.compression.modes import Mode
 from hotzone.compression.openai_format import read_conversation
 from hotzone.compression.records import RecordStore
-from hotzone.compression.session import Mode
 from hotzone.kernels.batch import Span
 from hotzone.server.chat.events import Text
 from hotzone.server.chat.service import Chat

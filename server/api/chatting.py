@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import Response
 
 from hotzone.compression.conversation import Conversation
-from hotzone.compression.session import Mode
+from hotzone.compression.modes import Mode
 from hotzone.server.api.bodies import GenerationBody
 from hotzone.server.api.context import Server
 from hotzone.server.api.delivery import Delivery, Json, Writer

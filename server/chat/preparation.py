@@ -5,8 +5,9 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from hotzone.compression.conversation import Conversation, digest
+from hotzone.compression.modes import Mode
 from hotzone.compression.records import RecordStore
-from hotzone.compression.session import Cache, Mode, SessionEngine, Size
+from hotzone.compression.session import Cache, SessionEngine, Size
 from hotzone.server.chat import history, replies, retrieval
 from hotzone.server.chat.prompts import Prompter
 from hotzone.server.chat.template import ChatTemplate

@@ -10,7 +10,7 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from hotzone.compression.conversation import Message, digest
-from hotzone.compression.session import Mode
+from hotzone.compression.modes import Mode
 from hotzone.server.chat import history, replies
 from hotzone.server.chat.events import Event, Reported
 from hotzone.server.chat.memory import Memory

@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Any, Literal
 
 from hotzone.compression.conversation import Conversation
-from hotzone.compression.session import Mode, Plan
+from hotzone.compression.modes import Mode
+from hotzone.compression.session import Plan
 from hotzone.server.cache.chain import Scope
 from hotzone.server.chat.history import Outline, PastTurn
 from hotzone.server.chat.prompts import Prompt, Prompter

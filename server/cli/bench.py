@@ -1,6 +1,5 @@
 """`hotzone bench`."""
 
-import asyncio
 import json
 from contextlib import ExitStack
 from dataclasses import asdict, astuple, replace
@@ -32,6 +31,8 @@ def bench(
     quantization: options.Quantization = None,
 ) -> None:
     """Measure prefill, decode and concurrent speed."""
+    import asyncio
+
     from hotzone.server.measure.targets import InProcess, Remote
 
     with terminal.plain_errors(), ExitStack() as stack:

@@ -1,6 +1,5 @@
 """`hotzone chat`."""
 
-import asyncio
 import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
@@ -23,6 +22,8 @@ def chat(
     temperature: Annotated[float, typer.Option(min=0, help="At 1, small models ramble.")] = 0.6,
 ) -> None:
     """Chat with a running server, and see what each turn reused."""
+    import asyncio
+
     from hotzone.server.measure.targets import Remote
 
     if sys.stdin.isatty():

@@ -1,6 +1,5 @@
 """`hotzone connect`."""
 
-import asyncio
 import json
 import shlex
 from collections.abc import Callable
@@ -97,6 +96,8 @@ def connect(
     api_key: options.ClientKey = None,
 ) -> None:
     """Print the settings that point an agent at a running server."""
+    import asyncio
+
     from hotzone.server.measure.targets import Remote
 
     with terminal.plain_errors():

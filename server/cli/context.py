@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hotzone.compression.session import Mode
+from hotzone.compression.modes import Mode
 from hotzone.server.cli import options, terminal
 from hotzone.server.engine.settings import DEFAULT_MODEL
 

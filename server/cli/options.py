@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from hotzone.compression.session import Mode
+from hotzone.compression.modes import Mode
 from hotzone.server.sizes import parse_size
 
 

@@ -1,6 +1,5 @@
 """`hotzone replay`."""
 
-import asyncio
 import json
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hotzone.compression.session import Mode
+from hotzone.compression.modes import Mode
 from hotzone.server.cli import options, terminal
 from hotzone.server.engine.settings import DEFAULT_MODEL, EngineSettings
 from hotzone.server.sizes import format_size
@@ -58,6 +57,8 @@ def replay(
     quantization: options.Quantization = None,
 ) -> None:
     """Run recorded sessions once in each compression mode."""
+    import asyncio
+
     from hotzone.server.measure.players import LocalPlayer, RemotePlayer
     from hotzone.server.measure.replay import Disturbances, total
     from hotzone.server.measure.sessions import SAMPLE, read_sessions

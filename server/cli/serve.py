@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from hotzone.compression.session import Mode
+from hotzone.compression.modes import Mode
 from hotzone.server.cli import options, terminal
 from hotzone.server.cli.welcome import welcome
 from hotzone.server.engine.settings import DEFAULT_MODEL, EngineSettings

@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from hotzone.compression.conversation import Message
+from hotzone.compression.modes import Mode
 from hotzone.compression.openai_format import read_conversation
-from hotzone.compression.session import Mode
 from hotzone.server.cache.chain import Scope
 from hotzone.server.engine.request import ContextOverflowError, Request, Sampling
 from hotzone.server.measure.targets import Refused, Remote

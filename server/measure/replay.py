@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from hotzone.compression.modes import Mode
 from hotzone.compression.recall import recall
-from hotzone.compression.session import Mode
 from hotzone.server.measure.players import Played, Player
 from hotzone.server.measure.sessions import Session
 
