@@ -15,6 +15,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest file goes first, so that the other process gets through the rest meanwhile."""
+    items.sort(key=lambda item: item.path.name != "test_gpu_path.py")
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a tiny random model of a family."""

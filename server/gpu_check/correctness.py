@@ -129,7 +129,7 @@ def bytes_against_allocator(rig: Rig, scratch: Path) -> Iterator[Check]:
 
 def lower_tiers(rig: Rig, scratch: Path) -> Iterator[Check]:
     """A prompt is pushed off the device, and comes back."""
-    (prompt, *_), tiers = _prompts(rig), {"host": (2**24, None), "disk": (0, scratch / "cache")}
+    prompt, tiers = _prompts(rig)[-1 if rig.toy else 0], {"host": (2**24, None), "disk": (0, scratch / "cache")}
     for family, (name, (host, disk)) in product(_ONE_OF_EACH_KIND[: 1 if rig.toy else None], tiers.items()):
         folder = _saved(scratch, family)
         settings = EngineSettings(str(folder), kv_cache_memory=2**22, host_cache_memory=host, cache_dir=disk)
