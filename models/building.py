@@ -32,24 +32,26 @@ class Builder:
     kernels: Kernels
     int8: bool = False
     prefix: str = "model."
-    _positions: dict[str, Positions] = field(default_factory=dict)
+    _positions: dict[tuple[str, bool], Positions] = field(default_factory=dict)
 
     def within(self, name: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def positions(self, layer: LayerConfig) -> Positions:
-        if layer.type not in self._positions:
-            self._positions[layer.type] = Positions.of(layer, self.config.context, self.kernels.device)
-        return self._positions[layer.type]
+        key = layer.type, layer.rotates
+        if key not in self._positions:
+            self._positions[key] = Positions.of(layer, self.config.context, self.kernels.device)
+        return self._positions[key]
 
     def small(self, name: str, *shape: int) -> Tensor:
         return self.weights.read(self.prefix + name, *shape, dtype=torch.float32)
 
-    def norm(self, name: str, size: int | None = None) -> Norm:
-        return self.norm_by(self.small(f"{name}.weight", size or self.config.hidden) + self.config.family.norm_offset)
+    def norm(self, name: str, size: int | None = None, scale: float = 1.0) -> Norm:
+        weight = self.small(f"{name}.weight", size or self.config.hidden) + self.config.family.norm_offset
+        return self.norm_by(weight * scale)
 
     def norm_by(self, weight: Tensor) -> Norm:
-        return Norm(weight.to(self.kernels.device), self.config.source.rms_norm_eps)
+        return Norm(weight.to(self.kernels.device), self.config.norm_eps)
 
     def linear(self, inputs: int, *parts: Projection, bias: bool = False, exact: bool = False) -> Linear:
         """The projections' outputs side by side, from as few products as can be. `exact` ones are spared int8."""

@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from transformers import AutoConfig, PreTrainedConfig
 
 from hotzone.kernels.batch import Kind
@@ -28,6 +29,8 @@ class LayerConfig(NamedTuple):
     """Its place among the layers of its kind's pool."""
     stores: bool
     """False if it only reads the keys and values of the layer whose home it shares."""
+    rotates: bool
+    """False for a NoPE layer, whose queries and keys carry no position."""
 
     @property
     def kv_heads(self) -> int:
@@ -74,6 +77,11 @@ class ModelConfig:
         return config
 
     def _unsupported_option(self) -> str | None:
+        # transformers files Mamba layers under the same type as the recurrent layers that we do support.
+        if self.option("mamba_d_state") and set(self.source.layer_types) != {"full_attention"}:
+            return "Mamba layers"
+        if self.family.fused_network and self.source.num_local_experts:
+            return "a mixture of experts"
         if unknown := set(self.option("layer_types") or ()) - _KINDS.keys():
             return f"layers of the type {min(unknown)!r}"
         if unknown := {layer.rope["rope_type"] for layer in self.layers} - set(_ROPE_TYPES):
@@ -96,12 +104,39 @@ class ModelConfig:
         count = self.source.num_hidden_layers
         types = self.option("layer_types") or ["sliding_attention" if self.window else "full_attention"] * count
         storing = count - self.option("num_kv_shared_layers", 0)
+        has_rope = not self.family.optional_rope or self.source.position_embedding_type == "rope"
+        rotating = self.option("no_rope_layers") or [has_rope] * count  # despite its name, 1 marks a layer with RoPE
         layers: list[LayerConfig] = []
         for number, name in enumerate(types[:count]):
             kind, stores = _KINDS[name], number < storing
             home = sum(layer.stores and layer.kind is kind for layer in layers) - (not stores)
-            layers.append(LayerConfig(self.source.per_layer_config[number], name, kind, home, stores))
+            layers.append(
+                LayerConfig(self.source.per_layer_config[number], name, kind, home, stores, bool(rotating[number]))
+            )
         return layers
+
+    @property
+    def residual_multiplier(self) -> float:
+        """Granite scales each layer's output by this before adding it to the residual stream.
+
+        We keep the whole stream divided by it, which takes no work in each layer. The norms that read
+        the stream give the same result, provided that their epsilon is divided by its square.
+        """
+        return self.option("residual_multiplier") or 1.0
+
+    @property
+    def norm_eps(self) -> float:
+        return self.source.rms_norm_eps / self.residual_multiplier**2
+
+    def embedding_scale(self, dtype: torch.dtype) -> float:
+        if self.family.scaled_embeddings:
+            return torch.tensor(self.hidden**0.5, dtype=dtype).item()  # rounded, as it was in training
+        return (self.option("embedding_multiplier") or 1.0) / self.residual_multiplier
+
+    def attention_scale(self, layer: LayerConfig) -> float:
+        if self.family.unscaled_scores:
+            return 1.0
+        return self.option("attention_multiplier") or self.option("query_pre_attn_scalar", layer.head_size) ** -0.5
 
     @property
     def window(self) -> int:

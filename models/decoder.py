@@ -29,11 +29,11 @@ class Decoder:
             for number in track(numbers, "Loading weights", console=console, transient=True, disable=quiet)
         ]
         self._last_storing = self._layers[sum(layer.stores for layer in config.layers) - 1]
-        self._norm = build.norm("norm")
+        # The head is linear, so Granite's divisor of the logits can be applied with the last norm's weight.
+        self._norm = build.norm("norm", scale=1 / (config.option("logits_scaling") or 1))
         self._embed, self._head = build.vocabulary()
         self._own_inputs = OwnInputs(build) if config.option("hidden_size_per_layer_input") else None
-        # Rounded to the dtype, as it was in training.
-        self._embedding_scale = torch.tensor(config.hidden**0.5, dtype=kernels.dtype).item()
+        self._embedding_scale = config.embedding_scale(kernels.dtype)
         self._logit_cap = config.option("final_logit_softcapping")
 
     def forward(self, batch: Batch, memory: Memory, outputs: Batch | None = None) -> Tensor:
@@ -42,7 +42,7 @@ class Decoder:
         `outputs` is a batch of those rows' tokens alone. With it, the layers that store nothing skip all others.
         """
         x = self._embed(batch.tokens)
-        if self.config.family.scaled_embeddings:
+        if self._embedding_scale != 1:
             x *= self._embedding_scale
         own_inputs = self._own_inputs(batch.tokens, x) if self._own_inputs else None
         residual = torch.zeros_like(x, dtype=torch.float32)

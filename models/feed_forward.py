@@ -27,14 +27,18 @@ class Dense:
     def __init__(self, build: Builder, inner: int) -> None:
         hidden, bias = build.config.hidden, build.config.option("mlp_bias", False)
         self._kernels, self._activation = build.kernels, build.config.activation
-        self._gate_and_up = build.linear(
-            hidden, Projection("gate_proj", inner), Projection("up_proj", inner), bias=bias
-        )
-        self._down = build.linear(inner, Projection("down_proj", hidden), bias=bias)
+        if build.config.family.fused_network:
+            gate_and_up, down = [Projection("input_linear", 2 * inner)], "output_linear"
+        else:
+            gate_and_up, down = [Projection("gate_proj", inner), Projection("up_proj", inner)], "down_proj"
+        self._gate_and_up = build.linear(hidden, *gate_and_up, bias=bias)
+        self._down = build.linear(inner, Projection(down, hidden), bias=bias)
 
     @classmethod
     def of_layer(cls, build: Builder, number: int) -> "Dense":
         layer = build.config.layers[number]
+        if build.config.family.fused_network:
+            return cls(build.within("shared_mlp"), layer.source.shared_intermediate_size)
         is_wide = build.config.option("use_double_wide_mlp") and not layer.stores
         return cls(build.within("mlp"), layer.source.intermediate_size * (2 if is_wide else 1))
 

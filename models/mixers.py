@@ -15,7 +15,7 @@ class Attention:
         queries, keys, bias = config.heads * size, layer.kv_heads * size, config.option("attention_bias", False)
         self._kernels, self._kind = build.kernels, layer.kind
         self._window = config.window if layer.kind is Kind.WINDOW else 0
-        self._scale = 1.0 if family.unscaled_scores else config.option("query_pre_attn_scalar", size) ** -0.5
+        self._scale = config.attention_scale(layer)
         self._gates = queries if family.gated_attention else 0
 
         parts = [Projection("q_proj", queries)]

@@ -19,6 +19,8 @@ class Positions(NamedTuple):
     @classmethod
     def of(cls, layer: LayerConfig, context: int, device: torch.device) -> "Positions":
         rope, places = layer.rope, torch.arange(context).float()
+        if not layer.rotates:  # one pair of dimensions turns by no angle, so the kernels need no special case
+            return cls(torch.tensor([1.0, 0.0], device=device).repeat(context, 1), layer.head_size // 2, None)
         if rope["rope_type"] == "default":
             turned = int(layer.head_size * rope.get("partial_rotary_factor", 1))
             frequencies, gain = 1.0 / rope["rope_theta"] ** (torch.arange(0, turned, 2) / turned), 1.0

@@ -53,8 +53,12 @@ class Adapter:
         user, tools = _say("user", 1), [PROBE_TOOL]
         called = shown(_exchange("a" * 9), tools)
         native = formats.format_of(called[called.find("ZQ1") :]) if "ZQ0" in called else None
+        # SmolLM3's template lists the tools and says how to call them, but takes past calls only as text.
+        listing = shown([user], tools)
+        described = formats.format_of(listing) if "ZQ0" in listing else None
         self.call_format = native or formats.GENERIC
-        self._native_tools = bool(native)
+        self._writes_calls = bool(native)
+        self._lists_tools = bool(native) or isinstance(described, type(formats.GENERIC))
         self._any_id = not native or bool(shown(_exchange("call_0123456789"), tools))
         self._parallel_calls = bool(native and shown(_exchange("a" * 9, "b" * 9), tools))
         self._tool_role = bool(native or shown([user, _say("assistant", 2), _say("tool", 3)]))
@@ -69,7 +73,7 @@ class Adapter:
 
     def adapt(self, entries: list[Entry], tools: Sequence[Tool]) -> tuple[list[Entry], Sequence[Tool]]:
         entries = [self._with_calls_it_can_write(entry) for entry in entries]
-        if tools and not self._native_tools:
+        if tools and not self._lists_tools:
             listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
             preamble, tools = {"role": "system", "content": _TOOLS_PREAMBLE.format(tools=listed)}, ()
             entries = (
@@ -87,7 +91,7 @@ class Adapter:
         if not self._any_id:
             entry = entry | ({"tool_calls": [call | {"id": _short(call["id"])} for call in calls]} if calls else {})
             entry |= {"tool_call_id": _short(entry.get("tool_call_id", ""))} if entry["role"] == "tool" else {}
-        if not calls or (self._native_tools and (self._parallel_calls or len(calls) == 1)):
+        if not calls or (self._writes_calls and (self._parallel_calls or len(calls) == 1)):
             return entry
         key, layout = ("parameters", "{}") if self.call_format.bare else ("arguments", "<tool_call>\n{}\n</tool_call>")
         objects = ({"name": call["function"]["name"], key: call["function"]["arguments"]} for call in calls)

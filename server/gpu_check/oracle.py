@@ -45,6 +45,13 @@ _GEMMA4 = _SLIDING | {
     "num_global_key_value_heads": 1,
     "final_logit_softcapping": 5.0,
 }
+_GRANITE = {
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.26,
+    "logits_scaling": 4.0,
+    "rms_norm_eps": 0.05,  # large enough to show if it were not scaled with the residual stream
+}
 
 TINY_MODELS: dict[str, dict[str, Any]] = {
     "llama": {
@@ -80,6 +87,11 @@ TINY_MODELS: dict[str, dict[str, Any]] = {
     | {"num_hidden_layers": 4, "layer_types": 2 * _SLIDING["layer_types"]}
     | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
     "gemma4_unified_text": _GEMMA4,
+    "granite": _GRANITE,
+    "granitemoehybrid": _GRANITE
+    | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "shared_intermediate_size": 120}
+    | {"num_local_experts": 0, "num_experts_per_tok": 0, "mamba_n_heads": 4},
+    "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": None},
 }
 
 
