@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 # Without an NVIDIA driver, take a CPU build of torch where pip is offered one, and spare gigabytes of CUDA.
 CPU_TORCH := torch==2.13.0+cpu
 
-.PHONY: serve test lint bench clients gpu-check
+.PHONY: serve test lint bench clients pi-task gpu-check
 
 serve: $(VENV)/.runtime  ## make serve ARGS="Qwen/Qwen3-4B --port 8080"
 	$(BIN)/hotzone serve $(ARGS)
@@ -28,6 +28,11 @@ bench: $(VENV)/.dev
 clients: $(VENV)/.dev
 	$(BIN)/python -c "from hotzone.models.hub import locate; locate('HuggingFaceTB/SmolLM2-135M-Instruct', weights=True)"
 	HF_HUB_OFFLINE=1 unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/python benchmarks/clients.py $(ARGS)'
+
+# Runs pi from PATH on a small bug with nothing steered, in the same kind of namespace.
+pi-task: $(VENV)/.dev
+	$(BIN)/python -c "from hotzone.models.hub import locate; from hotzone.server.engine.settings import DEFAULT_MODEL; locate(DEFAULT_MODEL, weights=True)"
+	HF_HUB_OFFLINE=1 unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/python benchmarks/pi_task.py $(ARGS)'
 
 # Installs nothing, so that it runs without a network: it takes $(VENV) if there is one, else $(PYTHON) as it is.
 gpu-check: build/hotzone

@@ -17,7 +17,6 @@ import servers
 from playwright.sync_api import Browser, Page, sync_playwright
 
 from hotzone.models.hub import locate
-from hotzone.server.engine.settings import DEFAULT_MODEL
 from hotzone.server.gpu_check.oracle import save_random_model
 from hotzone.server.measure.sessions import SAMPLE, read_sessions
 
@@ -53,7 +52,7 @@ def play_sample(http: httpx.Client, turns: int, changed_at: int = 0) -> None:
 
 
 def picture(browser: Browser) -> None:
-    with served(locate(DEFAULT_MODEL, weights=True), "--kv-cache-memory", "1GiB", name=DEFAULT_MODEL) as http:
+    with served(locate(servers.SMOLLM2, weights=True), "--kv-cache-memory", "1GiB", name=servers.SMOLLM2) as http:
         http.post(CHAT, json={"messages": [{"role": "user", "content": "What is a KV cache?"}], "max_tokens": 200})
         play_sample(http, 7, changed_at=6)
         page = browser.new_page(viewport={"width": 1280, "height": 1040})
@@ -66,7 +65,7 @@ def picture(browser: Browser) -> None:
 
 def decode(browser: Browser, pairs: int = 20) -> None:
     """One long reply after another, with the page open or closed. CPU time shows what timing is too noisy to."""
-    with served(locate(DEFAULT_MODEL, weights=True), "--no-speculation") as http:
+    with served(locate(servers.SMOLLM2, weights=True), "--no-speculation") as http:
         play_sample(http, 6)
         page, body = browser.new_page(), {"prompt": "Once", "max_tokens": 320, "ignore_eos": True, "temperature": 0}
         seconds: dict[bool, list[float]] = {True: [], False: []}

@@ -1,95 +1,96 @@
-"""The figures of docs/compression.md that `hotzone replay` does not print: savings in tool output, and overhead.
+"""The figures of docs/compression.md that no command prints: savings in tool output, and the time that they take.
 
-    python benchmarks/savings.py TEMPLATE SESSION...
+    python benchmarks/savings.py SESSION...
 
-It runs the real engine on a one-layer model of random weights, behind SmolLM2's tokenizer.
+Tokens are the default model's. Sessions are grouped by their file names, up to the last hyphen.
 """
 
-import asyncio
 import json
 import sys
-import tempfile
 import time
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
+from hotzone.compression.folds.catalogue import DEFAULT_FOLDS, FOLDS
 from hotzone.compression.modes import Mode
 from hotzone.compression.openai_format import read_conversation
+from hotzone.compression.policy import Policy
 from hotzone.compression.recall import recall
+from hotzone.compression.records import RecordStore
 from hotzone.models.hub import locate
 from hotzone.models.tokenizer import load_tokenizer
-from hotzone.server.chat.service import Chat
+from hotzone.server.chat.preparation import Preparer
+from hotzone.server.chat.template import ChatTemplate
 from hotzone.server.chat.turn import ChatRequest, Turn
-from hotzone.server.engine.engine import Engine
-from hotzone.server.engine.request import Sampling
-from hotzone.server.engine.settings import DEFAULT_MODEL, EngineSettings
-from hotzone.server.gpu_check.oracle import save_random_model
+from hotzone.server.engine.settings import DEFAULT_MODEL
 from hotzone.server.measure.sessions import Session, read_sessions
 
+TEMPLATE = ChatTemplate(load_tokenizer(locate(DEFAULT_MODEL, weights=False)))
 
-def prepared(chat: Chat, session: Session, end: int, mode: Mode) -> tuple[Turn, float]:
+
+def prepared(preparer: Preparer, session: Session, end: int) -> tuple[Turn, float]:
     body = json.loads(json.dumps([session.messages[:end], session.tools]))  # new strings, as a request brings
     started = time.perf_counter()
-    turn = chat.prepare(ChatRequest(read_conversation(*body), Sampling(max_tokens=0), mode=mode))
-    return turn, time.perf_counter() - started
+    turn = preparer.prepare(ChatRequest(read_conversation(*body)))
+    seconds = time.perf_counter() - started
+    preparer.finalize(turn)
+    return turn, seconds
 
 
-async def savings(chat: Chat, sessions: list[Session], mode: Mode, cold_every: int | None) -> None:
-    before = after = kept = facts = 0
-    times = []
+def savings(title: str, sessions: list[Session], mode: Mode, folds: frozenset[str]) -> None:
+    before, after = Counter[str](), Counter[str]()
+    kept, facts, times = 0, 0, []
     for session in sessions:
-        chat.clear()
-        recorded = session.conversation.messages
+        preparer, recorded = Preparer(TEMPLATE, RecordStore(), mode, Policy(folds)), session.conversation.messages
         for number, end in enumerate(session.turns(), 1):
-            if cold_every and number % cold_every == 0:
-                chat.engine.clear_cache()
-            turn, seconds = prepared(chat, session, end, mode)
+            turn, seconds = prepared(preparer, session, end)
             times += [seconds] * (number > 1)
-            async for _ in chat.run(turn):
-                pass
             found = recall(recorded[:end], recorded[end], turn.prompt.text)
             kept, facts = kept + found.kept, facts + found.facts
-        forms, count = turn.plan.compressed.forms, chat.template.markers.count
-        before += sum(count(recorded[index].content) for index in forms)
-        after += sum(count(form.text) for form in forms.values())
+        source = session.name.rpartition("-")[0] or session.name
+        for index, form in turn.plan.compressed.forms.items():
+            before[source] += TEMPLATE.markers.count(recorded[index].content)
+            after[source] += TEMPLATE.markers.count(form.text)
+    shares = ", ".join(f"{source} {1 - after[source] / before[source]:.1%}" for source in before)
     print(
-        f"{mode}, cold every {cold_every}: {1 - after / before:.1%} of {before:,} tool-output tokens saved, "
-        f"recall {kept / facts:.2%} of {facts:,}, {1000 * median(times):.1f} ms a turn at the median"
+        f"{title}: {1 - after.total() / before.total():.1%} of {before.total():,} tokens saved by the last turn "
+        f"({shares}); recall {kept / facts:.1%}; {1000 * median(times):.1f} ms a turn at the median"
     )
 
 
-def long_history(chat: Chat, sessions: list[Session]) -> None:
+def long_history(sessions: list[Session]) -> None:
     joined = Session("", [m for session in sessions for m in session.messages if m["role"] != "system"], [])
-    times = []
+    preparer, times = Preparer(TEMPLATE, RecordStore(), Mode.CACHE, Policy()), []
     for end in joined.turns():
-        turn, seconds = prepared(chat, joined, end, Mode.CACHE)
+        turn, seconds = prepared(preparer, joined, end)
         times.append(seconds)
         if len(turn.prompt.tokens) > 100_000:
             break
     print(f"{1000 * median(times[-11:]):.1f} ms a turn at {len(turn.prompt.tokens):,} tokens and {end} messages")
 
 
-def large_results(chat: Chat) -> None:
-    kinds = {
-        "log": lambda n: "".join(f"12:{i % 60:02} worker {i * 7919 % 97} finished job {i} in time\n" for i in range(n)),
-        "JSON": lambda n: json.dumps([{"id": i, "name": f"host{i}", "up": True} for i in range(n)]),
+def large_results() -> None:
+    outputs: dict[str, Callable[[int], str]] = {
+        "make": lambda n: "".join(
+            f"12:{i % 60:02} worker {i * 7919 % 97} finished job {i} in time\n" for i in range(n)
+        ),
+        "curl api": lambda n: json.dumps([{"id": i, "name": f"host{i}", "up": True} for i in range(n)]),
     }
-    for name, make in kinds.items():
+    for command, make in outputs.items():
+        call = {"function": {"name": "bash", "arguments": json.dumps({"command": command})}}
         for rows in (22_000, 220_000):
-            messages = [{"role": "user", "content": "Look."}, {"role": "tool", "content": (text := make(rows))}]
-            _, seconds = prepared(chat, Session("", messages, []), 2, Mode.CACHE)
-            print(f"{name} of {len(text) / 1e6:.1f} MB: {seconds:.1f} s")
+            messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": (text := make(rows))}]
+            _, seconds = prepared(Preparer(TEMPLATE, RecordStore(), Mode.CACHE, Policy()), Session("", messages, []), 2)
+            print(f"{len(text) / 1e6:.1f} MB from `{command}`: {seconds:.1f} s")
 
 
-with tempfile.TemporaryDirectory() as folder:
-    sizes = {"hidden_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 1}
-    save_random_model(Path(folder), "llama", vocab_size=49152, max_position_embeddings=65536, **sizes)
-    load_tokenizer(locate(DEFAULT_MODEL, weights=False)).save_pretrained(folder)
-    with Engine(EngineSettings(folder, kv_cache_memory=2**26)) as engine:
-        shared = Chat(engine, Path(sys.argv[1]).read_text())
-        recordings = [session for file in sys.argv[2:] for session in read_sessions(Path(file))]
-        for run in ((Mode.CACHE, None), (Mode.AUTO, 10), (Mode.TOKEN, None)):
-            asyncio.run(savings(shared, recordings, *run))
-        engine.context = 10**8  # from here on, prompts are only prepared
-        long_history(shared, recordings)
-        large_results(shared)
+recordings = [session for file in sys.argv[1:] for session in read_sessions(Path(file))]
+for one in Mode:
+    savings(one, recordings, one, DEFAULT_FOLDS)
+savings("cache with every fold", recordings, Mode.CACHE, frozenset(FOLDS))
+for name in FOLDS:
+    savings(f"{name} alone", recordings, Mode.CACHE, frozenset([name]))
+long_history(recordings)
+large_results()

@@ -16,6 +16,9 @@ import httpx
 
 from hotzone.server.measure.targets import Remote
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-360M-Instruct"
+"""The model that the figures in the manual were taken with."""
+
 
 @dataclass
 class Server:

@@ -1,16 +1,16 @@
 """A conversation's tool results in compressed form. Each depends only on its level and on the messages before it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from hotzone.compression import noise
-from hotzone.compression.conversation import Conversation, Message, ToolCall, digest, leaves, with_calls
-from hotzone.compression.elisions.marker import omitted_range
-from hotzone.compression.folds.references import Earlier
-from hotzone.compression.pipeline import Form, Level, Result, TokenCounter, compress_result
+from hotzone.compression.classify import origin_of
+from hotzone.compression.conversation import Conversation, Message, ToolCall, digest, with_calls
+from hotzone.compression.elisions.choice import Level
+from hotzone.compression.pipeline import Form, Result, TokenCounter, compress_result, open_result
+from hotzone.compression.policy import Policy
 from hotzone.compression.records import Records
-from hotzone.compression.router import classify, origin_of
+from hotzone.compression.sources import Sources
 
 
 class Compressed(NamedTuple):
@@ -26,76 +26,70 @@ class Compressed(NamedTuple):
     def saved(self) -> int:
         return sum(form.saved for form in self.forms.values())
 
+    def forms_digest(self, messages: int) -> bytes:
+        """A name for the tool results among the first messages."""
+        return digest(*(form.text for index, form in self.forms.items() if index < messages))
 
-class _Shown:
-    """What a reference may point at. It is indexed only when a new result needs that."""
+    def omitted_text(self, identifier: str) -> str | None:
+        """What the marker with this id stands for."""
+        return next((form.omitted[identifier] for form in self.forms.values() if identifier in form.omitted), None)
+
+
+class Shown:
+    """The messages so far, as the model gets them. They are indexed only when a new result needs that."""
 
     def __init__(self) -> None:
-        self.pending: list[tuple[Message, ToolCall | None]] = []
-        self._earlier = Earlier()
+        self._pending: list[tuple[Message, ToolCall | None]] = []
+        self._sources = Sources()
 
-    def index(self) -> Earlier:
-        for message, call in self.pending:
-            # Not an assistant's own text: a template may drop parts of that.
-            if message.role == "user":
-                self._earlier.add("the user message", message.content)
-            elif message.role == "tool" and "\n" in message.content:
-                self._earlier.add(origin_of(call).label, message.content)
+    def add(self, message: Message, answers: ToolCall | None) -> None:
+        self._pending.append((message, answers))
+
+    def sources(self) -> Sources:
+        for message, call in self._pending:
+            if message.role == "tool":
+                output, _, origin = open_result(message.content, call)
+                self._sources.add_result(origin, output)
             for made in message.tool_calls:
-                for leaf in leaves(made.values):
-                    self._earlier.add(f"the {made.name} call", str(leaf))
-        self.pending.clear()
-        return self._earlier
+                self._sources.add_call(made, origin_of(made))
+        self._pending.clear()
+        return self._sources
 
 
 def compress_to_levels(
-    conversation: Conversation,
-    levels: Sequence[int],
-    records: Records,
-    count: TokenCounter,
-    kept_tools: Collection[str],
+    conversation: Conversation, levels: Sequence[int], *, policy: Policy, records: Records, count: TokenCounter
 ) -> Compressed:
     messages, failures = [], 0
     forms: dict[int, Form] = {}
-    shown, name = _Shown(), b""
-    last_result: dict[bytes, Form] = {}  # by the call's meaning
+    shown, name = Shown(), b""
+    last_result: dict[bytes, tuple[int, Form]] = {}  # by the call's meaning, with the result's number
     for index, ((message, call), level) in enumerate(zip(with_calls(conversation.messages), levels, strict=True)):
         if message.role == "tool":
-            if (call.name if call else message.name) in kept_tools:
+            if (call.name if call else message.name) in policy.kept_tools:
                 level = Level.AS_SENT
             name = digest(name, message.meaning, call.meaning if call else b"", bytes([level]))
+            number = len(forms) + 1
             form: Form | None = records.get("form", name)
             if form is None:
-                # An agent that repeats a call may not have understood the short answer, so it gets all the text.
-                insists = bool(
-                    call and (last := last_result.get(call.meaning)) and last.abridged and level < Level.STALE
-                )
-                result = Result(
-                    message.content,
-                    classify(call, message.content),
-                    min(Level(level), Level.FOLDED) if insists else Level(level),
-                    len(forms) + 1,
-                    None if insists else shown.index,
-                )
-                form = compress_result(result, count)
+                result = Result(message.content, call, Level(level), number, shown.sources)
+                if call and call.meaning in last_result and _insists(result, *last_result[call.meaning]):
+                    result = result._replace(level=min(result.level, Level.FOLDED), sources=None)
+                form = compress_result(result, policy, count)
                 failures += form.failed
-                records.put("form", name, value=form, size=form.text.__sizeof__())
+                records.put("form", name, value=form, size=form.size)
             forms[index] = form
             if call:
-                last_result[call.meaning] = form
+                last_result[call.meaning] = number, form
             if form.text != message.content:
                 message = replace(message, content=form.text)
         elif message.role != "system":
             name = digest(name, message.meaning)
         messages.append(message)
-        shown.pending.append((message, call))
+        shown.add(message, call)
     return Compressed(replace(conversation, messages=tuple(messages)), bytes(levels), forms, failures)
 
 
-def omitted_text(original: Conversation, compressed: Compressed, identifier: str) -> str | None:
-    """What the marker with this id stands for, taken from the original result."""
-    for index, form in compressed.forms.items():
-        if "elision" in form.steps and (lines := omitted_range(form.text, identifier)):
-            message, call = list(with_calls(original.messages))[index]
-            return "\n".join(noise.clean(message.content, classify(call, message.content))[lines])
-    return None
+def _insists(result: Result, last_number: int, last: Form) -> bool:
+    """An agent that repeats a call after an elision, or straight after a reference, wants the whole text."""
+    asks_again = last.refers and last_number == result.number - 1 and not origin_of(result.call).changes
+    return result.level < Level.STALE and bool(last.omitted or asks_again)

@@ -5,10 +5,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from hotzone.compression.modes import Mode
-from hotzone.compression.openai_format import read_conversation
+from hotzone.compression.openai_format import is_text, read_conversation
 from hotzone.compression.pipeline import TokenCounter
+from hotzone.compression.policy import OwnCompressor, Policy
 from hotzone.compression.records import RecordStore
-from hotzone.compression.session import Cache, SessionEngine
+from hotzone.compression.session import Cache, Plan, SessionEngine
 
 _ROUGH_TOKEN = re.compile(r" ?[A-Za-z]{1,8}|\d{1,2}|\s{1,16}|[^\w\s]{1,2}|.", re.DOTALL)
 
@@ -21,19 +22,63 @@ def rough_count(text: str) -> int:
 class Compressor:
     """For the turns of any number of conversations. It remembers earlier forms, and so compresses only what is new."""
 
-    def __init__(self, count_tokens: TokenCounter = rough_count, keep_tools: Collection[str] = ()) -> None:
-        self._engine = SessionEngine(count_tokens, keep_tools)
+    def __init__(
+        self,
+        count_tokens: TokenCounter = rough_count,
+        keep_tools: Collection[str] = (),
+        *,
+        folds: Collection[str] | None = None,
+        compressor: OwnCompressor | None = None,
+    ) -> None:
+        """`folds` names all the folds to use, in place of the default ones."""
+        chosen = Policy.choose(compressor=compressor).folds if folds is None else frozenset(folds)
+        self._engine = SessionEngine(count_tokens, Policy(chosen, compressor, frozenset(keep_tools)))
         self._records = RecordStore().of()
 
     def __call__(
         self, messages: Sequence[dict[str, Any]], mode: str = "cache", cache: Cache | None = None
     ) -> list[dict[str, Any]]:
-        """A new list, in which only the content of tool results differs."""
-        conversation = read_conversation(list(messages))
-        plan = self._engine.plan(conversation, Mode(mode), self._records, cache)
+        """A new list, in which only the text of tool results differs."""
+        plan = self._plan(messages, mode, cache)
         self._engine.finalize(plan, self._records)
-        pairs = zip(messages, conversation.messages, plan.compressed.conversation.messages, strict=True)
-        return [dict(sent) if new is old else {**sent, "content": new.content} for sent, old, new in pairs]
+        forms = plan.compressed.forms
+        return [
+            {**message, "content": _with_text(message["content"], forms[index].text)}
+            if index in forms and forms[index].saved
+            else dict(message)
+            for index, message in enumerate(messages)
+        ]
+
+    def expand(self, messages: Sequence[dict[str, Any]], identifier: str, mode: str = "token") -> str:
+        """The lines behind an elision's id, such as "4.21". Pass the messages and mode that were compressed."""
+        text = self._plan(messages, mode, None).compressed.omitted_text(identifier)
+        if text is None:
+            raise ValueError(f"no elision of these messages has the id {identifier!r}")
+        return text
+
+    def _plan(self, messages: Sequence[dict[str, Any]], mode: str, cache: Cache | None) -> Plan:
+        conversation = read_conversation([_compressible(message) for message in messages])
+        return self._engine.plan(conversation, Mode(mode), self._records, cache)
+
+
+def _compressible(message: Any) -> Any:
+    """The message with just the text that compression sees: of a tool result in parts, that is the longest part."""
+    if not (isinstance(message, dict) and isinstance(parts := message.get("content"), list)):
+        return message
+    texts = [part for part in parts if is_text(part)]
+    return {**message, "content": [parts[_longest_text(parts)]] if texts and message.get("role") == "tool" else texts}
+
+
+def _longest_text(parts: list[Any]) -> int:
+    return max((index for index, part in enumerate(parts) if is_text(part)), key=lambda index: len(str(parts[index])))
+
+
+def _with_text(content: str | list[Any], text: str) -> str | list[Any]:
+    if isinstance(content, str):
+        return text
+    index = _longest_text(content)
+    part = text if isinstance(content[index], str) else {**content[index], "text": text}
+    return [*content[:index], part, *content[index + 1 :]]
 
 
 def compress(
@@ -41,6 +86,9 @@ def compress(
     mode: str = "cache",
     count_tokens: TokenCounter = rough_count,
     keep_tools: Collection[str] = (),
+    *,
+    folds: Collection[str] | None = None,
+    compressor: OwnCompressor | None = None,
 ) -> list[dict[str, Any]]:
     """One call, with no memory of earlier ones."""
-    return Compressor(count_tokens, keep_tools)(messages, mode)
+    return Compressor(count_tokens, keep_tools, folds=folds, compressor=compressor)(messages, mode)

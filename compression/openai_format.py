@@ -62,6 +62,13 @@ def read_text(content: object, place: str) -> str:
     return "\n".join(read_part(part, f"{place}[{index}]") for index, part in enumerate(content))
 
 
+def is_text(part: object) -> bool:
+    """Whether a content part has its words in `text`, unlike an image, a sound or a file."""
+    if isinstance(part, dict):
+        return _TEXT_FIELDS.get(str(part.get("type") or "text")) == "text"
+    return isinstance(part, str)
+
+
 def read_part(part: object, place: str) -> str:
     if isinstance(part, str):
         return part

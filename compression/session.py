@@ -5,19 +5,22 @@ forms and their cached states, unless the mode rewrites history.
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from hotzone.compression.conversation import Conversation, Message, prefix_digests, with_calls
+from hotzone.compression.conversation import Conversation, Message, ToolCall, prefix_digests, with_calls
+from hotzone.compression.elisions.choice import Level
 from hotzone.compression.forms import Compressed, compress_to_levels
+from hotzone.compression.lines import without_gutter
 from hotzone.compression.modes import Mode
-from hotzone.compression.pipeline import Level, TokenCounter
+from hotzone.compression.pipeline import TokenCounter, open_result
+from hotzone.compression.policy import Policy
 from hotzone.compression.records import Records
-from hotzone.compression.router import origin_of
 
 _FRESH_REPLIES = 3  # a result is stale once the agent has answered this often since
+_SHOWN_AGAIN = 0.75  # the share of its lines that a later read must have, to supersede a result
 _TOKENS_AHEAD = 256  # a rewrite must pay for itself within this much decoding
 
 
@@ -56,9 +59,8 @@ class Plan:
 
 
 class SessionEngine:
-    def __init__(self, count: TokenCounter, kept_tools: Collection[str] = ()) -> None:
-        self._count = count
-        self._kept_tools = frozenset(kept_tools)
+    def __init__(self, count: TokenCounter, policy: Policy) -> None:
+        self._count, self._policy = count, policy
 
     def plan(
         self,
@@ -78,7 +80,7 @@ class SessionEngine:
         hot = next((seen[:n] for n in reversed(range(len(names))) if (seen := records.get("levels", names[n]))), b"")
 
         def build(levels: bytes) -> Compressed:
-            return compress_to_levels(conversation, levels, records, self._count, self._kept_tools)
+            return compress_to_levels(conversation, levels, policy=self._policy, records=records, count=self._count)
 
         live = Level.AS_SENT if mode is Mode.OFF else Level.TRIMMED if mode.elides and may_elide else Level.FOLDED
         fresh = bytes(live if message.role == "tool" else Level.AS_SENT for message in messages)
@@ -99,18 +101,29 @@ class SessionEngine:
 
 def _deepest_levels(messages: Sequence[Message]) -> bytes:
     levels, replies_since = [], 0
-    repeated_later: set[bytes] = set()
+    later_results: dict[bytes, str] = {}  # by the meaning of their call
     for message, call in reversed(list(with_calls(messages))):
         replies_since += message.role == "assistant"
         if message.role != "tool":
             levels.append(Level.AS_SENT)
-        elif replies_since and call and call.meaning in repeated_later and origin_of(call).reads:
+        elif replies_since and call and _is_read_again(call, message.content, later_results.get(call.meaning)):
             levels.append(Level.SUPERSEDED)
         else:
             levels.append(Level.STALE if replies_since >= _FRESH_REPLIES else Level.TRIMMED)
         if call:
-            repeated_later.add(call.meaning)
+            later_results[call.meaning] = message.content
     return bytes(reversed(levels))
+
+
+def _is_read_again(call: ToolCall, text: str, later: str | None) -> bool:
+    """Whether the same read later showed most of the text again. It may have found the file gone or rewritten."""
+    if later is None:
+        return False
+    (old, _, origin), (new, _, _) = open_result(text, call), open_result(later, call)
+    if not origin.file or origin.changes:
+        return False
+    old_lines, new_lines = ({without_gutter(line) for line in one.split("\n")} for one in (old, new))
+    return len(old_lines & new_lines) >= _SHOWN_AGAIN * len(old_lines)
 
 
 def _cheapest(

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 from steering import Steering, in_thread
 
 from hotzone.server.chat.service import Chat
+from hotzone.server.engine.costs import CostMeter
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.settings import EngineSettings
 from hotzone.server.gpu_check.oracle import save_random_model
@@ -20,6 +21,20 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name != "test_gpu_path.py")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def fixed_costs():
+    """Drafting, scheduling and `auto` follow the measured cost of a step. No test may follow the machine's speed."""
+    observe = CostMeter.observe
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CostMeter, "observe", lambda meter, spans, seconds: observe(meter, spans, step_seconds(spans)))
+        yield observe
+
+
+def step_seconds(spans):
+    """As on a device whose decoding is bound by memory, so that a likely draft always pays."""
+    return 0.02 + 1e-4 * sum(len(span.tokens) for span in spans)
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a tiny random model of a family."""
@@ -30,6 +45,13 @@ def tiny_model(tmp_path_factory):
 def server():
     """A real `hotzone serve` of SmolLM2-135M."""
     with serving(SMOL, "--dtype", "float32", "--kv-cache-memory", "256MiB", "--max-model-len", "4096") as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def granite():
+    """A real `hotzone serve` of the default model."""
+    with serving("--kv-cache-memory", "512MiB") as running:
         yield running
 
 

@@ -18,6 +18,7 @@ import httpx
 import openai
 from transformers import AutoTokenizer
 
+from hotzone.compression import compress
 from hotzone.compression.openai_format import read_conversation
 from hotzone.server.chat.turn import ChatRequest
 from hotzone.server.engine.request import Request, Sampling
@@ -155,6 +156,12 @@ def agent_session(*exchanges, system="Be brief.", task="Fix the bug."):
         messages.append({"role": "assistant", "content": f"Step {number}.", "tool_calls": [made]})
         messages.append({"role": "tool", "tool_call_id": made["id"], "content": result})
     return messages
+
+
+def results(*exchanges, mode="cache", **options):
+    """The tool results of such a session, as the model gets them."""
+    messages = compress(agent_session(*exchanges), mode, **options)
+    return [message["content"] for message in messages if message["role"] == "tool"]
 
 
 def tool(name, **properties):

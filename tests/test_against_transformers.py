@@ -74,7 +74,6 @@ def test_under_pools_that_evict_and_preempt(model, monkeypatch, overlap):
 @pytest.mark.parametrize("family", TINY_MODELS)
 def test_drafts_that_are_accepted_in_part_and_the_turn_after_them(tiny_model, family):
     core, oracle, motif = core_for(tiny_model(family)), Oracle(tiny_model(family)), random_tokens(30)
-    core.planner._worthwhile = lambda generations: 0.1
     prompt, script = [*random_tokens(130, 1), *motif], [*motif[:20], 1, *motif[3:9], 2, *motif[:14]]
     with Steering(core, lambda _: script):
         request = Request(prompt, Sampling(max_tokens=60, logprobs=5, stop_token_ids=[2]))

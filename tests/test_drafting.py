@@ -51,9 +51,8 @@ def requests():
 
 
 def core_for(model, recorder=None, **settings):
-    return load(
-        EngineSettings(model, dtype="float32", max_running=8, **({"kv_cache_memory": 2**22} | settings)), None, recorder
-    )
+    settings = {"dtype": "float32", "max_running": 8, "kv_cache_memory": 2**22} | settings
+    return load(EngineSettings(model, **settings), None, recorder)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +67,6 @@ def core_for(model, recorder=None, **settings):
 )
 def test_replies_are_those_of_plain_decoding(tiny_model, settings):
     plain, fast = core_for(tiny_model(), speculation=False), core_for(tiny_model(), **settings)
-    fast._worthwhile = lambda generations: 0.05
     expected = [(reply.tokens, reply.text) for reply in generate_together(plain, requests())]
     for count in (5, 3):  # the first three can be overlapped
         assert [(reply.tokens, reply.text) for reply in generate_together(fast, requests()[:count])] == expected[:count]
@@ -87,7 +85,6 @@ def test_a_steady_stream_is_launched_before_its_last_step_lands(tiny_model):
 
 def test_no_rejected_token_is_left_in_the_cache(tiny_model):
     core = core_for(tiny_model())
-    core._worthwhile = lambda generations: 0.01
     (request,) = requests()[1:2]
     (reply,) = generate_together(core, [request])
     prompt = [*request.prompt, *reply.tokens]

@@ -1,302 +1,334 @@
-"""Each fold has an inverse, and none of the faults that compressors are known for."""
+"""Folds are true, from the bytes as sent to the bytes restored, and they respell nothing that may be a file's."""
 
 import json
-import re
+import subprocess
+from collections import Counter
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hotzone.compression import Compressor, compress, json_text, noise, pipeline
-from hotzone.compression.conversation import ToolCall
-from hotzone.compression.elisions.marker import OMITTED, omitted_range
-from hotzone.compression.folds.diffs import DIFF_HEADERS
-from hotzone.compression.folds.grep import GREP
-from hotzone.compression.folds.gutters import GUTTERS
-from hotzone.compression.folds.json_tables import JSON
-from hotzone.compression.folds.paths import DIRECTORY_BLOCKS, EXTENSIONS, SIBLINGS
-from hotzone.compression.folds.references import MARKER, Earlier
-from hotzone.compression.folds.repeats import REPEATS
-from hotzone.compression.folds.templates import PREFIXES, TEMPLATES
-from hotzone.compression.router import Kind, classify
-from support import agent_session, numbered, source_file
+from hotzone.compression import compress
+from hotzone.compression.classify import Kind, classify
+from hotzone.compression.conversation import ToolCall, with_calls
+from hotzone.compression.folds.catalogue import DEFAULT_FOLDS, FOLDS
+from hotzone.compression.folds.fold import Context
+from hotzone.compression.forms import Shown, compress_to_levels
+from hotzone.compression.openai_format import read_conversation
+from hotzone.compression.pipeline import open_result
+from hotzone.compression.policy import Policy
+from hotzone.compression.records import RecordStore
+from hotzone.server.measure.evaluation.scenes import scenes
+from hotzone.server.measure.sessions import SAMPLE, read_sessions
+from support import agent_session, numbered, results, source_file
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+INVERTIBLE = frozenset(name for name, fold in FOLDS.items() if fold.invert)
 
 
-def always(old, new):
-    return old != new
+def size(text):
+    return len(text) + text.count("\n")
 
 
-def round_trip(fold, lines):
-    folded = fold.apply(lines, always)
-    assert (folded if folded == lines else fold.invert(folded)) == lines
-    return folded
+def round_trip(messages, folds=INVERTIBLE):
+    """Restores each result from the compressed conversation and the layouts alone. Counts the folds that were used."""
+    sent, shown, used = read_conversation(messages), Shown(), Counter()
+    levels = [1] * len(messages)
+    compressed = compress_to_levels(sent, levels, policy=Policy(folds), records=RecordStore().of(), count=size)
+    assert not compressed.failures
+    for index, (message, call) in enumerate(with_calls(compressed.conversation.messages)):
+        text = message.content
+        if index in compressed.forms:
+            output, wrapper, origin = open_result(text, call)
+            lines = output.split("\n")
+            for name, layout in reversed(compressed.forms[index].folds.items()):
+                lines = FOLDS[name].invert(lines, Context(origin, shown.sources, None), layout)
+                used[name] += 1
+            text = wrapper.around("\n".join(lines)) if wrapper else "\n".join(lines)
+        assert text == sent.messages[index].content
+        shown.add(message, call)
+    return used
 
 
-def results(*exchanges, mode="cache", **options):
-    messages = compress(agent_session(*exchanges), mode, **options)
-    return [message["content"] for message in messages if message["role"] == "tool"]
+def wrapped(output):
+    return json.dumps({"returncode": 0, "output": output})
 
 
-def lists_of(*templates, size=30):
-    word = st.sampled_from(["a", "bb", "main", "7", "0.50", "test_x"])
-    line = st.builds(str.format, st.sampled_from(templates), word, word, st.integers(1, 999))
-    return st.lists(line, max_size=size)
-
-
-SCALARS = st.sampled_from(
-    ["1.50", "-0", "1e5", "true", "null", '"null"', '"007"', '"a b"', '"a, b"', '"x: y"', '""']
-) | st.builds(json.dumps, st.text('ab1 :.-"\\\n(é[]{}', max_size=6))
-JSON_TEXTS = st.recursive(
-    SCALARS,
-    lambda inner: st.one_of(
-        st.lists(inner, max_size=14).map(lambda items: f"[{', '.join(items)}]"),
-        st.dictionaries(st.sampled_from(['"id"', '"a b"', '"1"', '"("']), inner).map(
-            lambda fields: "{" + ", ".join(f"{key}: {value}" for key, value in fields.items()) + "}"
-        ),
-        st.lists(st.tuples(inner, SCALARS), max_size=14).map(
-            lambda rows: "[" + ", ".join(f'{{"k": {a}, "n": {{"m": {b}}}}}' for a, b in rows) + "]"
-        ),
-    ),
+CODE = st.lists(
+    st.sampled_from([*source_file(3).split("\n"), "12 monkeys", "    34\tcell", "+ more", "}", "ERROR: é"]),
+    min_size=5,
+    max_size=40,
+)
+VALUES = st.recursive(
+    st.none() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text('a :,"\\\né[{', max_size=9),
+    lambda inner: st.lists(inner, max_size=14) | st.dictionaries(st.sampled_from(["id", "a b", "{"]), inner),
     max_leaves=30,
 )
-
-
-@pytest.mark.parametrize(
-    ("fold", "lines"),
-    [
-        (REPEATS, st.lists(st.sampled_from(["retry", "wait", ""]), max_size=30)),
-        (TEMPLATES, lists_of("Downloading package {0} version {2} now", "Downloading package {0}  {1} now")),
-        (PREFIXES, lists_of("2027-01-02 service/worker {0} {1}", '2027-01-02 service/"{0}"/{2}')),
-        (SIBLINGS, lists_of("src/{0}.py", "src/{0}/", "/src//{0}", "{0}.md", "{0} {1}")),
-        (DIRECTORY_BLOCKS, lists_of("./{0}:", "{0}.py", "{0}.py", "", "{0} {1}")),
-        (EXTENSIONS, lists_of("src/{{{0}.py {1}.py x.py}}", "d: {{{0} {1}.c a.c b.c {0}.h}}", "{0}")),
-        (GREP, lists_of("a/b-1.py:{2}:{0}", "a/b-1.py-{2}-{0}", "a/b-1.py:{2}-x", "c.ts({2},3): {0}", "--")),
-        (
-            DIFF_HEADERS,
-            lists_of(
-                "diff --git a/{0} b/{0}\nindex 1a..2b 100644\n--- a/{0}\n+++ b/{1}",
-                "diff --git a/{0} b/{0}\nnew file mode 100755\nindex 0..2b\n--- /dev/null\n+++ b/{0}",
-            ).map(lambda parts: "\n".join(parts).split("\n")),
-        ),
-        (
-            GUTTERS,
-            st.builds(
-                lambda start, texts, separator: [f"{start + n}{separator}{text}" for n, text in enumerate(texts)],
-                st.integers(1, 2000),
-                st.lists(st.sampled_from(["", "  x = 1", "def f():", "12\tcell", "3: three", "\r"]), min_size=10),
-                st.sampled_from(["\t", ":", "→"]),
-            ),
-        ),
-        (
-            JSON,
-            JSON_TEXTS.map(
-                lambda text: json_text.respace(["Result:", f'{{"long enough to respace": [{text}]}}', "ok"])
-            ),
-        ),
-    ],
-    ids=lambda value: getattr(value, "name", ""),
+NAMES = st.lists(
+    st.sampled_from([*(f"{'model' * (n % 3)}_{n}.py" for n in range(30)), "a b.py"]), min_size=4, max_size=12
 )
-def test_each_fold_is_inverted_exactly(fold, lines):
-    changed = []
 
-    @given(lines)
-    def check(lines):
-        changed.append(round_trip(fold, lines) != lines)
+
+@st.composite
+def sessions(draw):
+    base, exchanges = draw(CODE), []
+    ending, wrap = draw(st.sampled_from(["\n", "\r\n"])), draw(st.sampled_from([str, wrapped]))
+    for _ in range(draw(st.integers(1, 5))):
+        cut = draw(st.integers(0, len(base)))
+        lines = [*base[:cut], *draw(CODE)[: draw(st.integers(0, 3))], *base[cut:]]
+        text, names = "\n".join(lines), sorted(draw(NAMES))
+        call, output = draw(
+            st.sampled_from(
+                [
+                    ("cat src/a.py", text),
+                    ("cat -n src/a.py", numbered(text)),
+                    (("read", {"path": "/x/src/a.py"}), "\n".join(f"{n}: {line}" for n, line in enumerate(lines, 8))),
+                    (("write", {"path": "src/a.py", "content": text}), numbered(text)),
+                    ("git diff", f"+++ b/src/a.py\n@@ -0,0 +1,{len(lines)} @@\n+" + "\n+".join(lines)),
+                    ("make", text),
+                    ("./wait", "waiting\nstill waiting\n" * (cut + 10)),
+                    ("curl api", json.dumps([draw(VALUES)] * 2, indent=draw(st.sampled_from([None, 2, 3, "\t"])))),
+                    ("ls -R", "".join(f"./{folder}:\n" + "\n".join([*names, "", ""]) for folder in "abc")),
+                    ("find .", "\n".join(f"./src/package/{name}" for name in names)),
+                ]
+            )
+        )
+        exchanges.append((call, wrap(output.replace("\n", ending))))
+    return agent_session(*exchanges)
+
+
+def test_generated_output_is_restored_to_the_byte():
+    used = Counter()
+
+    @settings(max_examples=400)
+    @given(sessions(), st.just(INVERTIBLE) | st.frozensets(st.sampled_from(sorted(INVERTIBLE))))
+    def check(messages, folds):
+        used.update(round_trip(messages, folds))
 
     check()
-    assert any(changed)
+    assert used.keys() == INVERTIBLE
 
 
-@given(JSON_TEXTS)
-def test_respacing_json_changes_no_value_or_spelling(text):
-    def read(text):
-        return json.loads(text, parse_float=str, parse_int=str, object_pairs_hook=list)
+def test_real_commands_output_is_restored_to_the_byte():
+    def run(command):
+        return command, subprocess.check_output(command, shell=True, cwd=ROOT, text=True)
 
-    assert read("\n".join(json_text.respace([f"[{text}]"]))) == read(f"[{text}]")
+    reads = [run(f"{program} compression/session.py") for program in ("cat -n", "nl -ba", "sed -n 20,90p")]
+    listings = [run(f"ls -R {flags} server") for flags in ("", "-C -w80", "-C -w120 -T0")]
+    used = round_trip(agent_session(*reads, *listings, run("find server -name '*.py' | sort")))
+    assert used["directories"] == 3 and used["references"] == 2
+    for _, scene in scenes(seed=0, items=176):
+        used += round_trip(scene.messages)
+    assert used.keys() == INVERTIBLE
 
 
-CODE = st.lists(st.sampled_from([*source_file(3).split("\n"), "12 monkeys", "- item", "}"]), min_size=5, max_size=40)
+@pytest.mark.parametrize("file", [SAMPLE, *sorted(SHARED.glob("sessions/*.json"))], ids=lambda file: file.stem)
+def test_recorded_sessions_are_restored_to_the_byte(file):
+    (session,) = read_sessions(file)
+    assert round_trip(session.messages)
 
 
-@settings(max_examples=200)
-@given(CODE, st.data(), st.sampled_from(["{text}", "{n}\t{text}", "{n}: {text}\r", "+{text}"]), st.booleans())
-def test_references_are_inverted_from_the_prompt_alone(old, data, layout, within_result):
-    cut = data.draw(st.integers(0, len(old)))
-    new = [layout.format(n=n, text=text) for n, text in enumerate([*old[:cut], *data.draw(CODE), *old[cut:]], 8)]
-    earlier = Earlier()
-    earlier.add("a.py", numbered("\n".join(old)))
-    earlier.add("a.py", "\n".join(old[2:]))
-    round_trip(earlier.fold(within_result), new)
+def test_a_fold_whose_inverse_fails_is_not_used():
+    uneven = '{"rows": [\n' + ",\n".join(f'  {{"id": {n},   "name": "row"}}' for n in range(9)) + "\n]}"
+    assert results(("curl api", uneven)) == [uneven]
+
+
+PACKAGE = json.dumps({"name": "demo", "scripts": {"build": "tsc", "test": "jest"}, "files": ["a", "b"]}, indent=2)
+RULE = "+----+-----------+\n"
+TABLE = f"{RULE}| id | rule      |\n{RULE}|  1 | ^(a|b)$   |\n|  2 | one|two   |\n{RULE}"
+NUMBERED_WITH_COLONS = "".join(f"{n}:     x = step_{n}(x)\n" for n in range(1, 40))
 
 
 @pytest.mark.parametrize(
-    ("name", "arguments", "kind"),
+    ("call", "text"),
     [
-        ("Read", {"file_path": "a.json"}, Kind.FILE),
-        ("mcp__github__get_file_contents", {"repo": "r"}, Kind.FILE),
-        ("exec_command", {"cmd": "cd x && nl -ba a.py | sed -n '1,9p'"}, Kind.FILE),
-        ("shell", {"command": ["bash", "-lc", "pytest; /bin/cat a.json"]}, Kind.FILE),
-        ("bash", {"command": "find . -name '*.json' | xargs cat"}, Kind.FILE),
-        ("bash", {"command": "git --no-pager show HEAD:a.json"}, Kind.FILE),
-        ("bash", {"command": "grep -rn 'a|cat b' ."}, Kind.EXCERPT),
-        ("Glob", {"pattern": "*"}, Kind.LISTING),
-        ("bash", {"command": "FOO=1 pytest 2>&1 | tail -50"}, Kind.OUTPUT),
-        ("search_flights", {"to": "BOS"}, Kind.OUTPUT),
+        *(
+            (command, PACKAGE)
+            for command in (
+                "docker exec web cat package.json",
+                "timeout 5 cat package.json",
+                "/bin/bash -lc 'cat package.json'",
+                "ssh host 'cat package.json'",
+                "jq . package.json",
+                "./show-manifest",
+                "curl https://example.com/package.json",
+                "curl api; cat manifest",
+                "echo 'never closed",
+            )
+        ),
+        (("get_file_contents", {"repo": "demo"}), PACKAGE),
+        (("get_item", {"name": "package.json"}), PACKAGE),
+        (("run_python", {"code": "print(open(name).read())"}), PACKAGE),
+        (("show", {}), PACKAGE),
+        (("read", {"filePath": "a.py"}), NUMBERED_WITH_COLONS),
+        (("read", {"path": "saved.txt"}), numbered(source_file(3))),
+        ("cat report.txt", numbered(source_file(3))),
+        ("cat rows.tsv", "id\tparent\tlabel\n" + "".join(f"{n}\t\titem {n}\n" for n in range(1, 40))),
+        ("cat result.json", wrapped("again\n" * 40)),
+        ("cat colours.txt", "\x1b[31mred\x1b[0m 10%\r 20%\n" * 30),
+        ("python -c 'print(open(\"a.py\").read())'", source_file(9).replace("\n", "\r\n") + "x = 1\n" * 12),
+        ("mysql -t -e 'select * from rules'", TABLE),
+        ("python -m unittest", f"FAIL: test_layout\nexpected:\n{PACKAGE}\nactual:\n{json.dumps(json.loads(PACKAGE))}"),
+        ("./sync.sh", "copying 1/3 first.bin\rERROR: bad checksum in part 2/3, skipped\rcopying 3/3 third.bin\rdone\n"),
+        ("helm get values demo", "page: '<html>down</html>'\n" + "tls:\n  enabled: false\n  port: 443\n" * 3),
+        ("ls conf; test -f .env || echo missing; git branch", "conf:\n" + "application.yaml\n" * 5 + "missing\nmain\n"),
+        ("find . -printf '%p\\t%u\\n'", "".join(f"./app/module_{n}.py\troot\n" for n in range(9))),
+        ("ls -R", "./docs:\n" + "".join(f"meeting notes {n}.md\n" for n in range(9))),
+        ("git diff --color-words", "limit = \x1b[31m5\x1b[m\x1b[32m60\x1b[m\n" * 9),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_what_may_be_a_file_or_mean_its_layout_stays_as_sent(call, text):
+    assert len(text) > 80 and results((call, text)) == [text]
+
+
+SETTINGS = "[database]\n" + "".join(f"option_number_{n} = its value {n}\n" for n in range(12))
+CHANGED = SETTINGS.replace("its value 5", "another")
+
+
+def test_a_reference_stays_within_one_file_and_names_it_beyond_doubt():
+    reads = [(("Read", {"file_path": f"/app/{folder}/db.ini"}), SETTINGS) for folder in ("dev", "prod")]
+    *first, again = results(*reads, ("cd /app && cat prod/db.ini", SETTINGS))
+    assert first == [SETTINGS] * 2
+    assert again == "[database]\n[11 lines same as in prod/db.ini above]\noption_number_11 = its value 11\n"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("Edit", {"file_path": "db.ini", "old_string": SETTINGS, "new_string": CHANGED}),
+        ("edit", {"path": "db.ini", "edits": [{"oldText": "its value 5", "newText": "another"}]}),
+        ("write", {"path": "db.ini", "content": CHANGED}),
+        "sed -i 's/its value 5/another/' db.ini",
+        ("apply_patch", {"input": "*** Update File: db.ini\n-option_number_5 = its value 5\n+option_number_5 = 1"}),
     ],
 )
-def test_the_router_goes_by_the_call(name, arguments, kind):
-    assert classify(ToolCall("", name, json.dumps(arguments)), "text") is kind
+def test_a_change_that_did_not_take_effect_is_in_plain_sight(change):
+    *_, again = results(("cat db.ini", SETTINGS), (change, "ok"), ("cat db.ini", SETTINGS))
+    assert "option_number_5 = its value 5" in again
 
 
-@pytest.mark.parametrize("command", ["cat data.json", "python -c 'print(open(\"a.py\").read())'"])
-def test_quotable_text_stays_byte_exact(command):
-    text = json.dumps([{"a": n} for n in range(30)], indent=2) if "json" in command else source_file(9) + "x = 1\n" * 9
-    text = text.replace("\n", "\r\n") + "# " + "=" * 70 + "\n"
-    assert results((command, text)) == [text]
+def test_a_diff_hides_nothing_but_a_new_file_that_was_just_written():
+    text = source_file(4)
+    removed, added = ("".join(sign + line for line in text.splitlines(keepends=True)) for sign in "-+")
+    change = f"+++ b/a.py\n@@ -1,24 +1,24 @@\n{removed}{added}"
+    assert results(("cat a.py", text), ("git diff", change), ("git diff", change))[1:] == [change] * 2
+    write = (("write", {"path": "/repo/a.py", "content": text}), "ok")
+    assert (
+        "added lines same as in a.py above]"
+        in results(write, ("git diff", f"+++ b/a.py\n@@ -0,0 +1,24 @@\n{added}"))[1]
+    )
 
 
-def test_a_files_own_row_numbers_are_not_taken_for_a_gutter():
-    table = "".join(f"{n}\tcustomer {n}\tactive\n" for n in range(1, 200))
-    assert results(("cat customers.tsv", table)) == [table]
-
-
-def test_a_reread_becomes_its_differences_under_the_right_numbers():
+def test_a_reread_keeps_its_differences_and_the_numbers_of_definitions_that_moved():
     old = source_file(20)
-    new = old.replace("def step_7(", "# new line\ndef step_7(")
+    new = old.replace("def step_17(", "# new line\ndef step_17(")
     first, second = results(("cat -n a.py", numbered(old)), ("nl -ba a.py", numbered(new)))
-    assert len(second) < len(first) / 4 and "# new line" in second
-    for form, text in ((first, old), (second, new)):
-        pairs = re.findall(r"^ *(\d+)\t(.*)$", form, re.MULTILINE)
-        assert pairs and all(text.split("\n")[int(number) - 1] == line for number, line in pairs)
+    assert len(second) < len(first) / 4 and "103\t# new line" in second and "110\tdef step_18(" in second
+    assert first.startswith("1\tdef step_0(") and "[lines 2-102 same as in a.py above]" in second
 
 
-def test_the_echo_of_a_write_points_at_the_call():
-    text = source_file(9)
-    (echo,) = results((("write_file", {"path": "a.py", "content": text}), "Wrote a.py:\n" + numbered(text)))
-    assert "as in the write_file call above]" in echo
+def test_a_command_that_runs_again_keeps_its_errors_and_its_verdict():
+    log = "".join(f"test_{n} {'FAILED' if n == 20 else 'passed'}\n" for n in range(40)) + "39 of 40 passed\n"
+    *_, again = results(("pytest", log), ("touch a.py", ""), ("pytest", log))
+    assert "test_20 FAILED" in again and again.endswith("39 of 40 passed\n") and len(again) < len(log) / 2
 
 
-def test_a_repeated_call_gets_the_text_that_a_reference_stood_for():
+def test_a_call_repeated_straight_after_a_reference_gets_the_whole_text():
     read = ("cat a.py", source_file(9))
     first, second, third = results(read, read, read)
-    assert first == third == read[1] and MARKER.search(second.split("\n")[1])
+    assert first == third == read[1] != second
+
+
+def test_the_output_inside_a_clients_wrapper_is_compressed_like_the_bare_output():
+    exchanges = [("cat -n a.py", numbered(source_file(9))), ("cat a.py", source_file(9)), ("make", "cc é.c\n" * 50)]
+    bare = results(*exchanges)
+    assert results(*((call, wrapped(output)) for call, output in exchanges)) == list(map(wrapped, bare))
+    assert all(len(form) < len(output) for form, (_, output) in zip(bare, exchanges, strict=True))
+
+
+@pytest.mark.parametrize(
+    "name", ["get_orders", "get_user_profiles", "get_credit_notes", "list_dispatches", "searchFlights"]
+)
+def test_an_apis_json_is_minified_with_every_spelling_kept(name):
+    rows = [f'{{"id": {n}, "price": 1.50, "big": 12345678901234567890, "e": 1E+3, "note": "a, b"}}' for n in range(3)]
+    (form,) = results(((name, {}), f"[{', '.join(rows)}]"))
+    assert form == f"[{','.join(rows)}]".replace(', "', ',"').replace(": ", ":")
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "kind", "file"),
+    [
+        ("Read", {"file_path": "./a.json"}, Kind.FILE, "a.json"),
+        ("mcp__github__get_file_contents", {"repo": "r"}, Kind.FILE, None),
+        ("exec_command", {"cmd": "cd x && nl -ba a.py | sed -n '1,9p'"}, Kind.FILE, "x/a.py"),
+        ("shell", {"command": ["bash", "-lc", "pytest; /bin/cat a.json"]}, Kind.FILE, None),
+        ("bash", {"command": "cat a.py b.py"}, Kind.FILE, None),
+        ("bash", {"command": "find . -name '*.json' | xargs cat"}, Kind.FILE, None),
+        ("bash", {"command": "git --no-pager show HEAD:a.json"}, Kind.FILE, None),
+        ("bash", {"command": "grep -rn 'a|cat b' ."}, Kind.EXCERPT, None),
+        ("Glob", {"pattern": "*"}, Kind.LISTING, None),
+        ("bash", {"command": "FOO=1 pytest 2>&1 | tail -50"}, Kind.UNKNOWN, None),
+        ("search_direct_flight", {"to": "BOS"}, Kind.DATA, None),
+    ],
+)
+def test_a_result_is_classified_by_its_call(name, arguments, kind, file):
+    assert classify(ToolCall("", name, json.dumps(arguments)), "text")[:2] == (kind, file)
+
+
+def test_only_colour_and_replaced_progress_are_dropped():
+    log = (
+        "\x1b[1;32mpulling\x1b[0m the base image\r\n" + "".join(f"layer {n}% of 12 MB\r" for n in range(90)) + "\ndone"
+    )
+    assert results(("docker pull base", log)) == ["pulling the base image\r\nlayer 89% of 12 MB\r\ndone"]
 
 
 def test_a_compressed_conversation_is_left_as_sent():
-    once = compress(
-        agent_session(("cat a.py", source_file(9)), ("head -99 a.py", source_file(9)), ("make", "cc\n" * 99))
-    )
+    read = numbered(source_file(9))
+    once = compress(agent_session(("cat -n a.py", read), ("nl -ba a.py", read), ("make", "cc\n" * 99)))
     assert compress(once) == once
 
 
-def test_two_commands_output_is_not_merged():
-    text = "".join(f"$ ls {d}\n" + "".join(f"src/package/{d}{n}.py\n" for n in range(5)) for d in "ab")
-    (form,) = results(("sh list.sh", text))
-    assert form.split("\n")[::2][:2] == ["$ ls a", "$ ls b"]
-    assert not re.search("a4.*b0", form)
-
-
-def test_file_names_json_fields_and_numbers_survive():
-    names = [f"src/deep/dir_{n % 2}/file {n}.py" if n == 7 else f"src/deep/dir_{n // 9}/name_{n}.py" for n in range(30)]
-    rows = [f'{{"id": {n}, "price": 1.50, "big": 12345678901234567890, "e": 1E+3, "zip": "007"}}' for n in range(20)]
-    listing, table = results(("find src", "\n".join(names)), ("curl api", f"[{', '.join(rows)}]"))
-    assert all(f"name_{n}" in listing for n in range(30) if n != 7) and "file 7.py" in listing
-    assert "(id, price, big, e, zip)" in table
-    assert all(f'({n}, 1.50, 12345678901234567890, 1E+3, "007")' in table for n in range(20))
-
-
-LOG = "\n".join(
-    [
-        *(f"tests/test_api.py::test_case_{n} PASSED in {90000 if n == 222 else 10 + n % 7} ms" for n in range(300)),
-        "tests/test_api.py::test_login FAILED",
-        *(f"tests/test_db.py::test_case_{n} PASSED in {10 + n % 7} ms" for n in range(300)),
-        "1 failed, 600 passed in 3.20s",
-    ]
-)
-
-
-@pytest.mark.parametrize("mode", ["cache", "token", "auto"])
-def test_a_log_keeps_its_errors_its_outliers_and_its_verdict(mode):
-    (form,) = results(("pytest -v", LOG), mode=mode)
-    assert "\ntests/test_api.py::test_login FAILED\n" in form and "90000" in form
-    assert form.endswith("\n1 failed, 600 passed in 3.20s")
-    assert bool(OMITTED.search(form)) == (mode != "cache")
-
-
-def test_an_array_keeps_its_errors_and_outliers():
-    rows = [
-        {"id": n, "state": "degraded" if n == 90 else "ok", "ms": 7000 if n == 130 else 20 + n % 9} for n in range(300)
-    ]
-    (form,) = results(("curl api", json.dumps({"hosts": rows, "next": None})), mode="token")
-    assert "(90, degraded, 20)" in form and "(130, ok, 7000)" in form and "(150, " not in form
-    assert "next: null" in form
-
-
-PAGE = (
-    "<!DOCTYPE html>\n<script>\n"
-    + "    track(1234567);\n" * 40
-    + "</script>\n"
-    + "    <p>Words.</p>\n<pre>\n  a\n</pre>"
-)
-DOCUMENT = "".join(f"\n## Part {n}\n\n" + f"Some prose about part {n} of the whole.\n" * 12 for n in range(6))
-
-
-@pytest.mark.parametrize("level", [pipeline.Level.STALE, pipeline.Level.SUPERSEDED])
-@pytest.mark.parametrize(
-    ("text", "kind"),
-    [(LOG, Kind.OUTPUT), (PAGE, Kind.OUTPUT), (numbered(source_file(20)), Kind.FILE), (DOCUMENT, Kind.FILE)],
-    ids=["log", "page", "code", "document"],
-)
-def test_no_line_goes_without_a_marker_that_brings_it_back(text, kind, level):
-    lines = noise.clean(text, kind)
-    short = pipeline._elide(lines, kind, level, 4)
-    restored = []
-    for line in short:
-        identifier = OMITTED.fullmatch(line) and line.rpartition(" ")[2][:-1]
-        restored += lines[omitted_range("\n".join(short), identifier)] if identifier else [line]
-    assert restored == lines and len(short) < len(lines)
-
-
-def test_stale_reads_keep_their_outline_and_nothing_points_into_what_was_dropped():
-    text, compressor = source_file(20), Compressor()
-    exchanges = [("cat a.py", text), ("true", ""), ("true", ""), ("true", ""), ("head -n 999 a.py", text)]
-    for count in range(1, len(exchanges) + 1):
-        messages = compressor(agent_session(*exchanges[:count], *[("true", "")] * (count == 5)), "token")
-    first, *_, reread, _ = (message["content"] for message in messages if message["role"] == "tool")
-    earlier = Earlier()
-    earlier.add("a.py", first)
-    assert "\n".join(earlier.fold(False).invert(reread.split("\n"))) == text
-
-    (stale, *_) = results(*exchanges[:4], mode="token")
-    assert "def step_11(" in stale and "total_11 =" not in stale
-
-
-@pytest.mark.parametrize(
-    ("text", "kind", "cleaned"),
-    [
-        ("\x1b[31mred\x1b[0m\r\n 10%\r 99%\rdone\r\n" + "=" * 60, Kind.OUTPUT, "red\ndone\n===="),
-        ("row one\rrow two", Kind.OUTPUT, "row one\rrow two"),
-        ("| a     | b |\n|-------|---|\n| x  y  | 2 |", Kind.OUTPUT, "| a | b |\n|---|---|\n| x  y | 2 |"),
-        ("a.py   c.py\nb.py", Kind.LISTING, "a.py\nb.py\nc.py"),
-        ("4.0K\tsrc\n8.0K\tdocs", Kind.LISTING, "4.0K\tsrc\n8.0K\tdocs"),
-        ("     9\ta\r\n    10\t  b\r", Kind.FILE, "9\ta\r\n10\t  b\r"),
-        ("    1: 'a',\n    2: 'b',", Kind.FILE, "    1: 'a',\n    2: 'b',"),
-        ("    10: 'a',\n    11: 'b',", Kind.FILE, "    10: 'a',\n    11: 'b',"),
-    ],
-)
-def test_noise_is_layout_only(text, kind, cleaned):
-    assert "\n".join(noise.clean(text, kind)) == cleaned
-
-
-def test_only_tool_results_change_and_the_callers_messages_never_do():
-    messages = agent_session(("make", "cc -c same.c\n" * 99), (("fetch", {}), "cc -c same.c\n" * 99))
-    messages[1]["content"] = messages[2]["content"] = "cc -c same.c\n" * 99
+def test_only_the_text_of_tool_results_changes_and_the_callers_messages_never_do():
+    log, mark = "cc -c same.c\n" * 99, {"cache_control": {"type": "ephemeral"}}
+    image = {"type": "image_url", "image_url": {"url": "data:,"}}
+    messages = agent_session(("make", [{"type": "text", "text": log, **mark}, image]), (("fetch", {}), log))
+    messages[1]["content"], messages[2]["content"] = [image, {"type": "text", "text": log, **mark}], log
     before = json.dumps(messages)
-    changed = [
-        old["role"] for old, new in zip(messages, compress(messages, keep_tools=["fetch"]), strict=True) if old != new
-    ]
-    assert changed == ["tool"] and json.dumps(messages) == before
+    after = compress(messages, keep_tools=["fetch"])
+    assert json.dumps(messages) == before
+    messages[3]["content"][0]["text"] = "cc -c same.c\n[Previous line repeated 98 more times]\n"
+    assert after == messages
 
 
 def test_a_fold_that_saves_no_tokens_is_not_used():
     assert results(("make", "cc -c same.c\n" * 99), count_tokens=lambda text: 1) == ["cc -c same.c\n" * 99]
+
+
+def test_folds_are_chosen_by_name():
+    assert Policy.choose(add=["paths"], remove=["json"]).folds == DEFAULT_FOLDS - {"json"} | {"paths"}
+    with pytest.raises(ValueError, match="no fold named 'jsn'; the folds are colour, "):
+        Policy.choose(remove=["jsn"])
+    with pytest.raises(ValueError, match="both on and off"):
+        Policy.choose(add=["json"], remove=["json"])
+
+
+def test_a_users_compressor_takes_the_place_of_the_default_folds():
+    exchange = ("make", "cc -c same.c\n" * 99)
+    assert results(exchange, compressor=lambda text: text[:260]) == ["cc -c same.c\n" * 20]
+    assert results(exchange, compressor=lambda text, call: call.values["command"]) == ["make"]
+    assert (
+        results(exchange, compressor=lambda text: None)
+        == results(exchange, compressor=lambda text: text * 2)
+        == [exchange[1]]
+    )
+
+
+@pytest.mark.parametrize(
+    "case", [case for file in SHARED.glob("cases/compression.json") for case in json.loads(file.read_bytes())]
+)
+def test_the_recorded_faults_stay_mended(case):
+    *_, last = results(*(((call["tool"], call["arguments"]), call["result"]) for call in case["calls"]))
+    assert all(text in last for text in case["keeps"])

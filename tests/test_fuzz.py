@@ -1,13 +1,18 @@
 """Generated input finds no crash: against the API's own description, and in the compressors."""
 
+import json
+
 import schemathesis
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hotzone.compression.folds.references import Earlier
+from hotzone.compression.conversation import Message, ToolCall
+from hotzone.compression.elisions.choice import Level
+from hotzone.compression.folds.catalogue import FOLDS
+from hotzone.compression.forms import Shown
 from hotzone.compression.library import rough_count
-from hotzone.compression.pipeline import Level, Result, compress_result
-from hotzone.compression.router import Kind
+from hotzone.compression.pipeline import Result, compress_result
+from hotzone.compression.policy import Policy
 
 PIECES = [
     *(
@@ -51,12 +56,19 @@ TEXTS = st.lists(
 )
 
 
+COMMANDS = st.sampled_from(["cat -n a.py", "grep x a.py", "ls -R", "curl api", "make"]) | st.lists(
+    st.sampled_from(["cd", "git", "bash", "-c", "cat", "a.py", "|", ";", "(", "'", "''", "\n", "<<", ">", "xargs"])
+).map(" ".join)
+
+
 @settings(max_examples=400)
-@given(TEXTS, st.sampled_from(Kind), st.sampled_from(Level))
-def test_no_compressor_fails(parts, kind, level):
-    text, earlier = "".join(part * times for part, times in parts), Earlier()
-    earlier.add("a.py", text[len(text) // 3 :])
-    form = compress_result(Result(text, kind, level, 1, lambda: earlier), rough_count)
+@given(TEXTS, COMMANDS, st.sampled_from(Level))
+def test_no_compressor_fails(parts, command, level):
+    text, shown = "".join(part * times for part, times in parts), Shown()
+    call = ToolCall("", "bash", json.dumps({"command": command}))
+    shown.add(Message("assistant", tool_calls=(call,)), None)
+    shown.add(Message("tool", text[len(text) // 3 :]), call)
+    form = compress_result(Result(text, call, level, 2, shown.sources), Policy(frozenset(FOLDS)), rough_count)
     assert not form.failed and rough_count(form.text) <= rough_count(text)
 
 

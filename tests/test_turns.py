@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from hotzone.compression import noise
+from hotzone.compression import pipeline
 from hotzone.compression.modes import Mode
 from hotzone.compression.openai_format import read_conversation
+from hotzone.compression.policy import Policy
 from hotzone.compression.records import RecordStore
 from hotzone.kernels.batch import Span
 from hotzone.server.chat.events import Text
@@ -18,7 +19,7 @@ from hotzone.server.chat.turn import ChatRequest
 from hotzone.server.engine.costs import CostMeter, Costs
 from hotzone.server.engine.request import Sampling
 from hotzone.server.measure.sessions import SAMPLE, read_sessions
-from support import agent_session, real_template, source_file, take_turn, tool
+from support import agent_session, numbered, real_template, source_file, take_turn, tool
 
 SHARED = Path(__file__).parents[2] / "shared" / "sessions"
 WORK = [("cat a.py", source_file(20)), *((f"echo {n}", f"done {n}") for n in range(5))]
@@ -86,6 +87,26 @@ def test_a_template_that_drops_reasoning_is_named(quick_engine):
     assert (after.turn, after.miss.reason) == ("changed", "template_rewrote")
 
 
+def test_other_folds_after_a_restart_are_named(chat):
+    exchanges = [("cat -n a.py", numbered(source_file(9))), ("pwd", "/")]
+    report(chat, agent_session(exchanges[0]))
+    restarted = Chat(chat.engine, real_template("qwen2_5"), policy=Policy.choose(remove=["gutters"]))
+    for record in chat.memory.records.all():
+        if record.key[0] != "form":  # forms are never stored
+            restarted.memory.records.put(record)
+    miss = report(restarted, agent_session(*exchanges)).miss
+    assert miss.reason == "recompacted" and "folds" in miss.detail
+
+
+@pytest.mark.parametrize("mode", [Mode.TOKEN, Mode.AUTO])
+def test_a_chat_without_tools_is_not_offered_retrieval(chat, mode):
+    def prompt(messages, tools, mode):
+        return take_turn(chat, messages, tools, mode=mode)[0].prompt.text
+
+    assert prompt(work(0), None, mode) == prompt(work(0), None, Mode.OFF)
+    assert "hotzone_retrieve" in prompt(work(0), TOOLS, mode) and "hotzone_retrieve" in prompt(work(1), None, mode)
+
+
 def test_token_mode_recompacts(chat):
     reports = [report(chat, work(steps), mode=Mode.TOKEN) for steps in range(1, 5)]
     assert [(r.miss.reason, r.miss.message) for r in reports[1:] if r.miss] == [("recompacted", 3)]
@@ -113,12 +134,12 @@ def test_auto_gives_up_a_warm_cache_when_that_pays(chat, monkeypatch, pressure):
     assert after.miss.reason == "recompacted" and after.prompt_tokens < before.prompt_tokens
 
 
-def test_the_cost_meter_recovers_the_costs_of_its_steps():
-    meter = CostMeter()
+def test_the_cost_meter_recovers_the_costs_of_its_steps(fixed_costs):
+    meter, observe = CostMeter(), fixed_costs
     for context in range(0, 9000, 300):
         for count in (64, 512):
-            meter.observe([Span([0] * count, context, [])], 0.01 + count * (1e-3 + 2e-7 * (context + count / 2)))
-        meter.observe([Span([0], context, [])], 0.011 + 1e-6 * context)
+            observe(meter, [Span([0] * count, context, [])], 0.01 + count * (1e-3 + 2e-7 * (context + count / 2)))
+        observe(meter, [Span([0], context, [])], 0.011 + 1e-6 * context)
     assert meter.costs == pytest.approx(Costs(0.01, 1e-3, 2e-7, 1e-6), rel=0.01)
 
 
@@ -138,7 +159,7 @@ def test_parallel_results_are_matched_to_their_calls_in_any_order(chat):
     messages = agent_session(("cat a.json", data), ("curl api", data.replace("name", "key")))
     messages[2]["tool_calls"] += messages[4]["tool_calls"]
     prompt = take_turn(chat, [*messages[:3], messages[5], messages[3]])[0].prompt.text
-    assert data in prompt and "rows of (key, size)" in prompt
+    assert data in prompt and '{"key":"file 3","size":3}' in prompt
 
 
 @pytest.mark.parametrize("file", [SAMPLE, *sorted(SHARED.glob("*-01.json"))], ids=lambda file: file.stem)
@@ -165,7 +186,7 @@ def test_a_warm_turn_tokenises_and_compresses_only_what_is_new(chat, monkeypatch
     monkeypatch.setattr(
         chat.template.markers, "encode_text", lambda text, *rest: seen.append(text) or encode(text, *rest)
     )
-    monkeypatch.setattr(noise, "clean", seen.append)
+    monkeypatch.setattr(pipeline, "open_result", lambda text, call: seen.append(text))
     report(chat, work(2))
     assert seen and not any("step_3" in text for text in seen)
 
@@ -176,7 +197,7 @@ def test_rendering_makes_no_record(chat):
 
 
 def test_a_compressor_that_fails_leaves_the_text_and_is_counted(chat, monkeypatch):
-    monkeypatch.setattr(noise, "clean", lambda *_: 1 / 0)
+    monkeypatch.setattr(pipeline, "open_result", lambda *_: 1 / 0)
     turn, _ = take_turn(chat, agent_session(("make", "cc\n" * 99)))
     assert "cc\n" * 99 in turn.prompt.text and chat.preparer.compressor_failures == 1
 

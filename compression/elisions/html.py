@@ -3,6 +3,11 @@
 import re
 
 _UNREAD = re.compile(r"<(/?)(?:script|style|svg)\b[^<>]*>", re.IGNORECASE)
+_OPENING = re.compile(r"\s*(?:<!doctype html|<html[\s>])", re.IGNORECASE)
+
+
+def is_page(lines: list[str]) -> bool:
+    return any(map(_OPENING.match, lines[:50]))
 
 
 def readable(lines: list[str]) -> list[bool]:

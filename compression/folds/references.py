@@ -1,159 +1,156 @@
-"""Lines that are already in the prompt: re-reads, echoes of an edit, a test run like the last one.
+"""Lines that the prompt already shows: a file that is read again, the echo of an edit, a command that is run again.
 
-The first line of such a run stays, and a marker says where to read on from that line. It only ever
-points at lines that stand there in full, never at another marker.
+The line before a reference is its anchor. The reference stands for the lines that follow the anchor in
+the earlier text of the same file or command. It covers only lines on which all of that text agrees, so
+it means the same wherever the model looks it up, and it never points at another marker.
 """
 
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hotzone.compression.folds import Fold, Pays
-from hotzone.compression.lines import GUTTER
+from hotzone.compression.classify import HUNK, Kind
+from hotzone.compression.elisions.marker import OMITTED
+from hotzone.compression.folds.fold import Context, Fold, Lines
+from hotzone.compression.lines import DEFINITION, GUTTER, TROUBLE
+from hotzone.compression.sources import Place, Subject
 
-MARKER = re.compile(r"\[(?:next (\d+) lines|lines (\d+)-(\d+)) as in (.+) above\](\r?)$")
-_GUTTERS = re.compile(f"\n{GUTTER.pattern}")
-_THIS_RESULT = "this output"
+MARKER = re.compile(r"\[(?:(\d+) (?:added )?lines|lines (\d+)-(\d+)) same as in .+ above\]\r?$")
+_NEW_FILE = re.compile(r"\+\+\+ b/(\S+)\r?")
+_STACK_FRAME = re.compile(r'\s*File "|Traceback ')  # the error that ends a traceback stays, and that is enough
 _FEWEST_LINES = 2
-_FEWEST_CHARACTERS = 70
-_SHORTEST_ANCHOR = 6
-_PLACES_KEPT = 8  # for each line, the latest; this keeps the work linear
-
-
-class _Place(NamedTuple):
-    label: str
-    lines: list[str]
-    start: int
+_SHORTEST_ANCHOR = 6  # characters; a model cannot find its way back by a bracket or an empty line
+_MOST_PLACES = 16  # a line that stands in more places is no anchor, which also keeps the work linear
 
 
 class _Lead(NamedTuple):
-    """What stands before each line of a run: perhaps a line number, then a separator or a diff's sign."""
+    """What stands before each line of a run: perhaps a line number, and then a separator or a diff's plus sign."""
 
-    number: int | None
-    text: str
+    text: str = ""
+    number: int | None = None
+    width: int = 0
 
     def before(self, offset: int) -> str:
-        return self.text if self.number is None else f"{self.number + offset}{self.text}"
+        return self.text if self.number is None else f"{self.number + offset:{self.width}}{self.text}"
 
 
-def _readings(line: str) -> Iterator[tuple[_Lead, str]]:
-    """The ways to part a line into a lead and a text that may stand elsewhere."""
-    line = line.removesuffix("\r")
-    if (gutter := GUTTER.match(line)) and line[0] not in " 0":
-        number, separator, rest = int(gutter[1]), gutter[2], line[gutter.end() :]
-        yield _Lead(number, separator), rest
-        if rest[:1] == " ":
-            yield _Lead(number, separator + " "), rest[1:]
-    yield _Lead(None, ""), line
-    if line[:1] in ("+", "-", " "):
-        yield _Lead(None, line[0]), line[1:]
+class _Target(NamedTuple):
+    """The earlier text that a line may refer to."""
+
+    name: str
+    subject: Subject
+    surviving: set[str]
+    """Text that is still there although an edit meant to remove it."""
+    added: bool = False
+    """Whether the line belongs to a file that a diff adds whole."""
 
 
-class Earlier:
-    """The text of the prompt so far."""
+class _Anchor(NamedTuple):
+    lead: _Lead
+    places: list[Place]
+    ending: str
 
-    def __init__(self) -> None:
-        self._sources: list[tuple[str, list[str]]] = []
-
-    def add(self, label: str, text: str) -> None:
-        if text.count("\n") >= _FEWEST_LINES:
-            text = text.replace("\r\n", "\n").removesuffix("\r")
-            bare = _GUTTERS.sub("\n", "\n" + text)[1:]
-            self._sources += ((label, view.split("\n")) for view in dict.fromkeys((text, bare)))
-
-    def places_of(self, lines: list[str]) -> Iterator[_Place]:
-        """Where any reading of the lines stands, oldest first."""
-        wanted = {text for line in lines for _, text in _readings(line) if len(text.strip()) >= _SHORTEST_ANCHOR}
-        for label, view in self._sources:
-            if not wanted.isdisjoint(view):
-                yield from (_Place(label, view, index) for index, line in enumerate(view) if line in wanted)
-
-    def fold(self, within_result: bool) -> Fold:
-        """With `within_result`, a result may also refer to its own earlier lines."""
-        return Fold(
-            "references",
-            MARKER,
-            lambda lines, pays: _Writer(self.places_of(lines), within_result).apply(lines, pays),
-            lambda lines: _Writer(self.places_of(lines), within_result).invert(lines),
-        )
+    def following(self) -> Iterator[str]:
+        """The earlier lines after the anchor, spelt as the result would spell them, while all its places agree."""
+        places, offset = self.places, 1
+        while places := [place for place in places if _shows(place, offset)]:
+            texts = {place.texts[place.position + offset] for place in places}
+            if len(texts) > 1:
+                return
+            yield self.lead.before(offset) + texts.pop() + self.ending
+            offset += 1
 
 
-class _Writer:
-    """Goes through one result. Folding and unfolding see the same text at each point, so they resolve alike."""
+def _shows(place: Place, offset: int) -> bool:
+    index = place.position + offset
+    return index < len(place.texts) and not (MARKER.match(place.texts[index]) or OMITTED.match(place.texts[index]))
 
-    def __init__(self, earlier: Iterator[_Place], within_result: bool) -> None:
-        self._within_result = within_result
-        self._shown: list[str] = []
-        self._places: dict[str, list[_Place]] = {}
-        for place in earlier:
-            self._note(place)
 
-    def _note(self, place: _Place) -> None:
-        line = place.lines[place.start]
-        if len(line.strip()) >= _SHORTEST_ANCHOR:
-            self._places[line] = [place, *self._places.get(line, ())[: _PLACES_KEPT - 1]]
+def _anchor(line: str, target: _Target) -> _Anchor | None:
+    body = line.removesuffix("\r")
+    readings = [(_Lead("+"), body[1:])] if target.added and body[:1] == "+" else [(_Lead(), body)]
+    if gutter := GUTTER.match(body):
+        lead, rest = _Lead(gutter[2], int(gutter[1]), gutter.end(1) * (body[0] == " ")), body[gutter.end() :]
+        readings = [(lead, rest), *[(lead._replace(text=lead.text + " "), rest[1:])] * (rest[:1] == " "), *readings]
+    for lead, text in readings:
+        if places := target.subject.places_of(text):
+            is_distinct = len(text.strip()) >= _SHORTEST_ANCHOR and len(places) <= _MOST_PLACES
+            return _Anchor(lead, places, line[len(body) :]) if is_distinct else None
+    return None
 
-    def _show(self, line: str) -> str:
-        self._shown.append(line.removesuffix("\r"))
-        if self._within_result and len(self._shown) > 1:  # a line late, so that an anchor never finds itself
-            self._note(_Place(_THIS_RESULT, self._shown, len(self._shown) - 2))
-        return line
 
-    def apply(self, lines: list[str], pays: Pays) -> list[str]:
-        result: list[str] = []
-        index = 0
-        while index < len(lines):
-            result.append(self._show(lines[index]))
-            count, marker = self._longest_run(lines, index)
-            run = lines[index + 1 : index + 1 + count]
-            if sum(map(len, run)) >= _FEWEST_CHARACTERS and len(run) >= _FEWEST_LINES:
-                if self._resolve(lines[index], marker) == run and pays(run, [marker]):
-                    result.append(self._show(marker))
-                    index += count
-                elif count > 32:  # trying each of its lines in turn would take quadratic time
-                    result += map(self._show, run[: count // 8])
-                    index += count // 8
-            index += 1
-        return result
+def _targets(lines: Lines, context: Context) -> Iterator[_Target | None]:
+    """One for each line. In a diff, only a new file has one: no reference may hide what a change did."""
+    assert context.sources
+    origin, sources = context.origin, context.sources()
+    target = None
+    if origin.kind is not Kind.EXCERPT or not any(map(HUNK.match, lines)):
+        if file := sources.file_of(origin):
+            target = (found := sources.of_file(file)) and _Target(*found, found[1].surviving(lines))
+        elif origin.command and (subject := sources.of_command(origin.command)):
+            target = _Target("the output of this command", subject, set())
+        yield from [target] * len(lines)
+        return
+    for before, line in zip(["", *lines], lines, strict=False):
+        if line.startswith("@@ -0,0 ") and (header := _NEW_FILE.fullmatch(before)):
+            found = sources.of_file(header[1])
+            target = found and _Target(*found, found[1].surviving([one[1:] for one in lines]), added=True)
+        elif not line.startswith(("+", "[")):
+            target = None
+        yield target
 
-    def invert(self, lines: list[str]) -> list[str]:
-        result: list[str] = []
-        for line in lines:
-            result += self._resolve(result[-1], line) if result and MARKER.match(line) else [line]
-            self._show(line)
-        return result
 
-    def _longest_run(self, lines: list[str], anchor: int) -> tuple[int, str]:
-        best, marker = 0, ""
-        ending = "\r" * lines[anchor].endswith("\r")
-        for lead, text in _readings(lines[anchor]):
-            for label, source, start in self._places.get(text, ()):
-                # The last line stays: it is often the verdict.
-                room, count = min(len(source) - start, len(lines) - anchor - 1 - (not lines[-1])) - 1, 0
-                while (
-                    count < room
-                    and lines[anchor + count + 1] == lead.before(count + 1) + source[start + count + 1] + ending
-                ):
-                    if MARKER.match(source[start + count + 1]):
-                        break
-                    count += 1
-                if count > best:
-                    span = (
-                        f"next {count} lines"
-                        if lead.number is None
-                        else f"lines {lead.number + 1}-{lead.number + count}"
-                    )
-                    best, marker = count, f"[{span} as in {label} above]{ending}"
-        return best, marker
+def _hidden_run(lines: Lines, start: int, anchor: _Anchor, target: _Target, context: Context) -> Lines:
+    """The lines from `start` on that a reference may stand for."""
+    last = len(lines) - 1 - (not lines[-1])  # it always stays, because it is often the verdict
+    number = anchor.lead.number
+    renumbered = number is not None and any(place.number != number for place in anchor.places)
+    is_output = context.origin.kind not in (Kind.FILE, Kind.EXCERPT)
+    run: Lines = []
+    for index, expected in zip(range(start, last), anchor.following(), strict=False):
+        text = expected[len(anchor.lead.before(index - start + 1)) :]
+        if (
+            lines[index] != expected
+            or any(old in text for old in target.surviving)
+            or (is_output and TROUBLE.search(text) and not _STACK_FRAME.match(text))
+            or (renumbered and DEFINITION.match(text))  # its number cannot be looked up above
+        ):
+            break
+        run.append(expected)
+    return run
 
-    def _resolve(self, anchor: str, marker: str) -> list[str]:
-        """What follows the anchor's text where it last stood in the named source with enough lines after it."""
-        match = MARKER.match(marker)
-        assert match
-        count = int(match[1]) if match[1] else int(match[3]) - int(match[2]) + 1
-        for lead, text in _readings(anchor):
-            for label, source, start in self._places.get(text, ()) if (lead.number is None) == bool(match[1]) else ():
-                run = source[start + 1 : start + 1 + count] if label == match[4] else []
-                if len(run) == count and not any(map(MARKER.match, run)):
-                    return [lead.before(offset) + line + match[5] for offset, line in enumerate(run, 1)]
-        return [marker]
+
+def _marker(count: int, anchor: _Anchor, target: _Target) -> str:
+    number = anchor.lead.number
+    span = f"{count} {'added ' * target.added}lines" if number is None else f"lines {number + 1}-{number + count}"
+    return f"[{span} same as in {target.name} above]{anchor.ending}"
+
+
+def _apply(lines: Lines, context: Context) -> Lines:
+    if not context.sources or len(lines) < _FEWEST_LINES + 2:
+        return lines
+    targets, result, index = list(_targets(lines, context)), [], 0
+    while index < len(lines):
+        line, target = lines[index], targets[index]
+        result.append(line)
+        index += 1
+        if target and (anchor := _anchor(line, target)):
+            run = _hidden_run(lines, index, anchor, target, context)
+            if len(run) >= _FEWEST_LINES:
+                result += context.cheaper(run, [_marker(len(run), anchor, target)])
+                index += len(run)
+    return result
+
+
+def _invert(lines: Lines, context: Context, layout: None) -> Lines:
+    result: Lines = []
+    for line, target in zip(lines, _targets(lines, context), strict=True):
+        if (marker := MARKER.match(line)) and result and target and (anchor := _anchor(result[-1], target)):
+            count = int(marker[1]) if marker[1] else int(marker[3]) - int(marker[2]) + 1
+            result += [text for _, text in zip(range(count), anchor.following(), strict=False)]
+        else:
+            result.append(line)
+    return result
+
+
+REFERENCES = Fold("references", frozenset(Kind), _apply, _invert)

@@ -60,6 +60,8 @@ class PastTurn:
     ended_at: float = field(default_factory=time.time)
     stem_digest: bytes = b""
     """Of the prompt without its last token, which may merge with the start of a reply that is not ours."""
+    forms_digest: bytes = b""
+    """Of its tool results as the model got them. It is empty in a record from a release that had other folds."""
 
 
 def new_conversation() -> str:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from hotzone.compression.conversation import Conversation, digest
 from hotzone.compression.modes import Mode
+from hotzone.compression.policy import Policy
 from hotzone.compression.records import RecordStore
 from hotzone.compression.session import Cache, SessionEngine, Size
 from hotzone.server.chat import history, replies, retrieval
@@ -23,13 +24,13 @@ class Preparer:
         template: ChatTemplate,
         records: RecordStore,
         mode: Mode,
-        kept_tools: Collection[str] = (),
+        policy: Policy,
         engine: Engine | None = None,
         end_tokens: Collection[int] = (),
     ) -> None:
         self._template, self._records, self._mode, self._engine = template, records, mode, engine
         self._splicer = replies.Splicer(template.markers, end_tokens)
-        self._sessions = SessionEngine(template.markers.count, kept_tools)
+        self._sessions = SessionEngine(template.markers.count, policy)
         self.compressor_failures = 0
 
     def prepare(self, request: ChatRequest, *, read_only: bool = False) -> Turn:
@@ -50,7 +51,10 @@ class Preparer:
             replies.recall(conversation, outline.prefixes, records),
             engine.context if engine and not read_only else None,
         )
-        prompter = replace(plain, tools=(*tools, retrieval.DEFINITION)) if mode.elides else plain
+        # The tool is offered before anything is elided, because adding it later would break the cached prefix.
+        # A conversation with neither tools nor their results has nothing to elide.
+        retrieves = mode.elides and bool(tools or "tool" in outline.roles)
+        prompter = replace(plain, tools=(*tools, retrieval.DEFINITION)) if retrieves else plain
 
         known = _cache(engine, prompter, request) if engine and mode is Mode.AUTO else None
         plan = self._sessions.plan(conversation, mode, records, known, may_elide=request.demands.allow_retrieval)
@@ -84,6 +88,7 @@ class Preparer:
             digest(tokens.tobytes()),
             turn.conversation_id,
             stem_digest=digest(tokens[:-1].tobytes()),
+            forms_digest=turn.plan.compressed.forms_digest(len(levels)),
         )
         history.remember(past, turn.previous, records)
         return past

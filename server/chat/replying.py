@@ -172,7 +172,7 @@ class Reply:
         room = (self._voice.engine.context - finish.prompt_tokens - finish.generated_tokens) // (2 * len(calls))
 
         def result(call: ToolCall) -> Message:
-            text = retrieval.answer(call, turn.request.conversation, turn.plan.compressed, room, markers.count)
+            text = retrieval.answer(call, turn.plan.compressed, room, markers.count)
             return Message("tool", text, tool_call_id=call.id)
 
         self.rounds[-1] = replace(self.rounds[-1], results=tuple(map(result, calls)))

@@ -85,12 +85,14 @@ def _cause(turn: Turn, reused: int, continued: int) -> tuple[Reason, int | None,
     if change := describe_change(previous.outline, turn.outline, turn.request.conversation):
         return change
     if previous.retrieves != turn.retrieves:
-        return "recompacted", None, "the compression mode changed"
+        return "recompacted", None, f"the retrieval tool was {'added' if turn.retrieves else 'removed'}"
     if (rewritten := first_difference(previous.levels, turn.plan.compressed.levels)) < len(previous.levels):
         if turn.plan.resident is not None and turn.plan.resident < previous.prompt_tokens:
             return evicted  # `auto` rewrote history because it was cold, and not the other way round
         index = turn.request.conversation.messages[rewritten].index
         return "recompacted", index, f"history was compressed anew from message {index}"
+    if any(previous.levels) and previous.forms_digest != turn.plan.compressed.forms_digest(len(previous.levels)):
+        return "recompacted", None, "the server's folds or compressor changed"
     return "template_rewrote", None, "the chat template wrote earlier turns differently this time"
 
 

@@ -1,7 +1,7 @@
 """The tool with which the model gets elided text back. The server answers it, from the originals in the request."""
 
-from hotzone.compression.conversation import Conversation, Tool, ToolCall
-from hotzone.compression.forms import Compressed, omitted_text
+from hotzone.compression.conversation import Tool, ToolCall
+from hotzone.compression.forms import Compressed
 from hotzone.compression.pipeline import TokenCounter
 
 RETRIEVE = "hotzone_retrieve"
@@ -17,10 +17,10 @@ DEFINITION: Tool = {
 }
 
 
-def answer(call: ToolCall, original: Conversation, compressed: Compressed, room: int, count: TokenCounter) -> str:
+def answer(call: ToolCall, compressed: Compressed, room: int, count: TokenCounter) -> str:
     """At most `room` tokens."""
     identifier = str(call.values.get("id")).removeprefix("id").strip()
-    text = omitted_text(original, compressed, identifier)
+    text = compressed.omitted_text(identifier)
     if text is None:
         return "No omitted lines have that id. An id is written like 3.21."
     note = "\n[the rest does not fit the context]"

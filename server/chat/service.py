@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Collection
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 from functools import cache, partial
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from hotzone.compression.conversation import Message, digest
 from hotzone.compression.modes import Mode
+from hotzone.compression.policy import Policy
 from hotzone.server.chat import history, replies
 from hotzone.server.chat.events import Event, Reported
 from hotzone.server.chat.memory import Memory
@@ -34,7 +35,7 @@ class Finished(NamedTuple):
 
 class Chat:
     def __init__(
-        self, engine: Engine, template: str | None = None, mode: Mode = Mode.CACHE, kept_tools: Collection[str] = ()
+        self, engine: Engine, template: str | None = None, mode: Mode = Mode.CACHE, policy: Policy | None = None
     ) -> None:
         self.engine = engine
         self.template = ChatTemplate(engine.tokenizer, template)
@@ -42,7 +43,9 @@ class Chat:
         self.observers: list[Callable[[Finished], None]] = []
         """Each is called, off the event loop, before a turn's last event."""
         self._voice = Voice(engine, self.template)
-        self.preparer = Preparer(self.template, self.memory.records, mode, kept_tools, engine, self._voice.end_tokens)
+        self.preparer = Preparer(
+            self.template, self.memory.records, mode, policy or Policy(), engine, self._voice.end_tokens
+        )
         self.prepare = self.preparer.prepare
 
     def run(self, turn: Turn) -> AsyncGenerator[Event, None]:

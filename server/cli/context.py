@@ -22,11 +22,15 @@ def context(
     chat_template: options.ChatTemplateFile = None,
     compression: options.Compression = Mode.CACHE,
     keep_tool: options.KeepTool = None,
+    fold: options.Fold = None,
+    no_fold: options.NoFold = None,
+    compressor: options.OwnCompressor = None,
     max_model_len: Annotated[int | None, typer.Option(min=1, help="The window. By default the model's.")] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Show what fills a context, or why a request misses the cache."""
     with terminal.plain_errors():
+        policy = options.policy(fold, no_fold, compressor, keep_tool)
         names, requests = zip(*_read(files), strict=True)
 
         from hotzone.compression.records import RecordStore
@@ -41,7 +45,7 @@ def context(
         folder = locate(model, weights=False)
         tokenizer, window = load_tokenizer(folder), max_model_len or ModelConfig.read(folder).context
         template = ChatTemplate(tokenizer, options.read_template(chat_template))
-        preparer, comparisons = Preparer(template, RecordStore(), compression, keep_tool or ()), []
+        preparer, comparisons = Preparer(template, RecordStore(), compression, policy), []
         for number, (turn, comparison) in enumerate(in_turn(requests, preparer, TokenBytes(tokenizer))):
             if comparison:
                 comparisons.append({"first": names[number - 1], "second": names[number], **comparison})

@@ -6,6 +6,7 @@ from hotzone.server.cli.bench import bench
 from hotzone.server.cli.chat import chat
 from hotzone.server.cli.connect import connect
 from hotzone.server.cli.context import context
+from hotzone.server.cli.evaluate import evaluate
 from hotzone.server.cli.replay import replay
 from hotzone.server.cli.serve import serve
 
@@ -16,5 +17,6 @@ app = typer.Typer(
     rich_markup_mode=None,  # importing it would take as long as all the rest of --help
     pretty_exceptions_enable=False,
 )
-for command in (serve, chat, connect, context, replay, bench):
-    app.command(context_settings={"auto_envvar_prefix": "HOTZONE"})(command)
+for command in (serve, chat, connect, context, replay, evaluate, bench):
+    name = "eval" if command is evaluate else None
+    app.command(name, context_settings={"auto_envvar_prefix": "HOTZONE"})(command)

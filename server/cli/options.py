@@ -1,12 +1,18 @@
 """Options that several commands share."""
 
+import pkgutil
+import sys
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from hotzone.compression.modes import Mode
 from hotzone.server.sizes import parse_size
+
+if TYPE_CHECKING:
+    from hotzone.compression.policy import OwnCompressor as Function
+    from hotzone.compression.policy import Policy
 
 
 def _size(text: str) -> int:
@@ -22,6 +28,35 @@ def size(about: str) -> Any:
 
 def read_template(file: Path | None) -> str | None:
     return file.read_text(encoding="utf-8-sig") if file else None
+
+
+def policy(
+    fold: list[str] | None, no_fold: list[str] | None, compressor: str | None, keep_tool: list[str] | None = None
+) -> "Policy":
+    from hotzone.compression.policy import Policy
+
+    function = None if compressor is None else _imported(compressor)
+    return Policy.choose(add=fold or (), remove=no_fold or (), compressor=function, kept_tools=keep_tool or ())
+
+
+def _imported(name: str) -> "Function":
+    """The working directory is searched last, so that a file in it cannot stand in for a library."""
+    if not all(name.partition(":")):
+        raise ValueError(f"--compressor takes MODULE:FUNCTION, such as my_compressor:shorten, and not {name!r}")
+    sys.path.append(str(Path.cwd()))
+    try:
+        function = pkgutil.resolve_name(name)
+    except Exception as error:  # importing runs the user's code, which can raise anything
+        raise ValueError(f"cannot load the compressor {name}: {type(error).__name__}: {error}") from error
+    if not callable(function):
+        raise ValueError(f"the compressor {name} is not a function")
+    return function
+
+
+def check_plot(file: Path | None) -> None:
+    """Before the slow part, so that its result is not lost."""
+    if file and (file.suffix.lower() not in (".png", ".svg", ".pdf") or not file.parent.is_dir()):
+        raise ValueError(f"--plot needs a .png, .svg or .pdf file in a folder that exists, not {file}")
 
 
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
@@ -42,6 +77,13 @@ Compression = Annotated[Mode, typer.Option(help="How tool results are compressed
 KeepTool = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="A tool whose results stay exactly as sent; repeatable.")
 ]
+Fold = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Switch a fold on; repeatable.")]
+NoFold = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Switch a fold off; repeatable.")]
+OwnCompressor = Annotated[
+    str | None, typer.Option(metavar="MODULE:FUNCTION", help="Your own compressor, in place of the default folds.")
+]
+ModelOrServedName = Annotated[str | None, typer.Option(help="A hub name or a folder; with --url, the served name.")]
+PlotFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Save a plot as .png, .svg or .pdf.")]
 Url = Annotated[str | None, typer.Option(help="An OpenAI-compatible server, in place of an engine in this process.")]
 ClientKey = Annotated[str | None, typer.Option(help="The key that the server at --url asks for.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

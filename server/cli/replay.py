@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -37,7 +36,7 @@ def replay(
     files: Annotated[
         list[Path] | None, typer.Argument(help="Sessions, or folders of them; with none, a sample.", metavar="FILE...")
     ] = None,
-    model: Annotated[str | None, typer.Option(help="A hub name or a folder; with --url, the served name.")] = None,
+    model: options.ModelOrServedName = None,
     mode: Annotated[list[Mode] | None, typer.Option(help="Repeatable. By default, all four.")] = None,
     change_at: Annotated[list[int] | None, typer.Option(min=1, help="Change the system prompt at this turn.")] = None,
     cold_at: Annotated[list[int] | None, typer.Option(min=1, help="Empty the cache before this turn.")] = None,
@@ -46,8 +45,11 @@ def replay(
     url: options.Url = None,
     api_key: options.ClientKey = None,
     as_json: options.AsJson = False,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Save a plot as .png, .svg or .pdf.")] = None,
+    plot: options.PlotFile = None,
     keep_tool: options.KeepTool = None,
+    fold: options.Fold = None,
+    no_fold: options.NoFold = None,
+    compressor: options.OwnCompressor = None,
     chat_template: options.ChatTemplateFile = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
@@ -67,8 +69,10 @@ def replay(
     modes = list(dict.fromkeys([Mode.OFF] * quality + (mode or list(Mode))))
     with terminal.plain_errors(), ExitStack() as stack:
         sessions = [session for file in files or [SAMPLE] for session in read_sessions(file)]
-        if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
-            raise ValueError(f"--plot needs a .png, .svg or .pdf file in a folder that exists, not {plot}")
+        options.check_plot(plot)
+        if url and (fold or no_fold or compressor):
+            raise ValueError("with --url the server compresses, so give --fold, --no-fold and --compressor to it")
+        policy = options.policy(fold, no_fold, compressor, keep_tool)
         if url and quality:
             raise ValueError("--quality needs the model in this process, so it does not go with --url")
         player: Player
@@ -88,7 +92,7 @@ def replay(
                 quantization=quantization,
             )
             engine = stack.enter_context(Engine(settings))
-            chat = Chat(engine, options.read_template(chat_template), kept_tools=keep_tool or ())
+            chat = Chat(engine, options.read_template(chat_template), policy=policy)
             player = LocalPlayer(chat, quality=quality)
         results = asyncio.run(
             _replay(sessions, modes, player, Disturbances(change_at or (), cold_at or (), cold_every))
@@ -108,14 +112,9 @@ def replay(
 async def _replay(
     sessions: list["Session"], modes: list[Mode], player: "Player", disturbances: "Disturbances"
 ) -> list["Row"]:
-    from rich.console import Console
-    from rich.progress import Progress
-
     from hotzone.server.measure import replay
 
-    with Progress(console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task("Replaying", total=len(modes) * sum(len(session.turns()) for session in sessions))
-        advance = partial(progress.advance, task)
+    with terminal.progress("Replaying", len(modes) * sum(len(session.turns()) for session in sessions)) as advance:
         results = [await replay.replay(session, modes, player, disturbances, advance) for session in sessions]
     for result in results:
         if result["replayed_turns"] < result["recorded_turns"]:

@@ -22,6 +22,9 @@ def serve(
     chat_template: options.ChatTemplateFile = None,
     compression: options.Compression = Mode.CACHE,
     keep_tool: options.KeepTool = None,
+    fold: options.Fold = None,
+    no_fold: options.NoFold = None,
+    compressor: options.OwnCompressor = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     load_format: options.LoadFormat = "auto",
@@ -84,6 +87,7 @@ def serve(
         if disk_cache_size is not None and not cache_dir:
             raise ValueError("--disk-cache-size needs --cache-dir")
         template = options.read_template(chat_template)
+        policy = options.policy(fold, no_fold, compressor, keep_tool)
 
         from hotzone.server.api.app import create_app, run
         from hotzone.server.api.guard import Access
@@ -93,7 +97,7 @@ def serve(
 
         recorders = [Recorder(record)] if record else []
         engine = Engine(settings)
-        chat = Chat(engine, template, compression, keep_tool or ())
+        chat = Chat(engine, template, compression, policy)
         chat.observers += recorders
         app = create_app(chat, name, Access(api_key or (), [host, *(allowed_host or ())], max_requests))
 

@@ -1,8 +1,9 @@
 """How commands talk to the user. Text from a file or a server must not be able to drive the terminal."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from textwrap import shorten
 from typing import Any
 
@@ -28,6 +29,16 @@ def plain_errors() -> Iterator[None]:
     except (ValueError, OSError) as error:
         say(f"hotzone: {' '.join(str(error).splitlines())}", err=True)
         raise typer.Exit(1) from error
+
+
+@contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A bar on standard error, and the function that advances it."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        yield partial(bar.advance, bar.add_task(title, total=total))
 
 
 def print_table(title: str, headings: list[str], rows: list[list[str]], texts: Collection[int] = (0,)) -> None:

@@ -1,0 +1,1 @@
+"""`hotzone eval`: whether a model answers and acts as well on compressed tool output as on the original."""

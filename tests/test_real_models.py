@@ -1,0 +1,94 @@
+"""Granite and SmolLM3 as they are published: weights, tokenizer and chat template, against transformers."""
+
+import json
+import os
+
+import pytest
+from transformers import AutoTokenizer
+
+from hotzone.compression.openai_format import read_conversation
+from hotzone.models.config import ModelConfig
+from hotzone.models.errors import ModelError
+from hotzone.models.hub import locate
+from hotzone.models.tokenizer import load_tokenizer
+from hotzone.server.chat.template import ChatTemplate
+from hotzone.server.engine.loading import load
+from hotzone.server.engine.request import Request, Sampling
+from hotzone.server.engine.settings import DEFAULT_MODEL, EngineSettings
+from hotzone.server.gpu_check.oracle import Oracle, save_random_model, tiny_config
+from support import agent_session, generate_together, random_tokens, source_file, tool
+
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+TOOLS = [tool("bash", command="string")]
+TEXT = source_file(2) + "Größe: 1234567 × 89\r\n\t月曜日 ✅ don't   "  # noqa: RUF001
+
+
+def reference_prompt(model, messages):
+    return AutoTokenizer.from_pretrained(model).apply_chat_template(messages, TOOLS, add_generation_prompt=True)[
+        "input_ids"
+    ]
+
+
+@pytest.mark.parametrize("model", [DEFAULT_MODEL, SMOLLM3])
+def test_a_prompt_with_tools_has_transformers_tokens(model):
+    template = ChatTemplate(load_tokenizer(locate(model, weights=False)))
+    messages = agent_session(("cat a.py", TEXT))
+    ours = template.markers.encode(template.render(read_conversation(messages, TOOLS), {}))
+    if model == SMOLLM3:  # its template has no place for calls, and its model card has them written as text
+        call = json.dumps({"name": "bash", "arguments": {"command": "cat a.py"}})
+        messages[2] = {"role": "assistant", "content": f"Step 0.\n<tool_call>\n{call}\n</tool_call>"}
+    assert list(ours) == reference_prompt(model, messages)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        DEFAULT_MODEL,
+        pytest.param(
+            SMOLLM3,
+            marks=pytest.mark.skipif("LARGE_MODELS" not in os.environ, reason="needs 16 GB; set LARGE_MODELS=1"),
+        ),
+    ],
+)
+def test_real_weights_agree_with_transformers_cold_and_warm(model):
+    core = load(EngineSettings(model, "cpu", "float32", kv_cache_memory=2**27))
+    prompt, replies = reference_prompt(model, [{"role": "user", "content": f"Explain this.\n{TEXT}"}]), []
+    for _ in range(2):
+        replies += generate_together(core, [Request(prompt, Sampling(max_tokens=6, seed=1, logprobs=5))])
+    del core  # so that the two copies of the weights are not in memory together
+    oracle = Oracle(model)
+    assert [reply.finish.reused_tokens for reply in replies] == [0, len(prompt) - 1]
+    assert all(oracle.errors(prompt, reply.logprobs).max() < 1e-3 for reply in replies)
+
+
+def test_granite_calls_a_tool_unsteered_and_its_next_turn_is_warm(granite):
+    def turn(messages):
+        return granite.openai.chat.completions.create(model="any", messages=messages, tools=TOOLS, temperature=0)
+
+    messages = [{"role": "user", "content": "Use bash to run: cat -n port.txt"}]
+    reply = turn(messages).choices[0].message
+    (call,) = reply.tool_calls
+    assert json.loads(call.function.arguments) == {"command": "cat -n port.txt"}
+    output = "".join(f"{n:6}\t# {'The port is 4817.' if n == 9 else 'A comment.'}\n" for n in range(1, 12))
+    messages += [reply, {"role": "tool", "tool_call_id": call.id, "content": output}]
+    second = turn([*messages, {"role": "user", "content": "Which port does it name?"}])
+    report = second.model_extra["hotzone"]
+    assert "4817" in second.choices[0].message.content
+    assert report["turn"] == "warm" and report["prompt_tokens"] < report["original_tokens"]
+
+
+def test_granite_without_rope(tmp_path):
+    folder, prompt = save_random_model(tmp_path, "granitemoehybrid", position_embedding_type="nope"), random_tokens(70)
+    core = load(EngineSettings(str(folder), "cpu", "float32", kv_cache_memory=2**22))
+    (reply,) = generate_together(core, [Request(prompt, Sampling(max_tokens=3, logprobs=5))])
+    assert Oracle(folder).errors(prompt, reply.logprobs).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [({"layer_types": ["mamba", "attention"]}, "Mamba layers"), ({"num_local_experts": 4}, "a mixture of experts")],
+)
+def test_other_granites_are_refused_by_name(tmp_path, settings, words):
+    tiny_config("granitemoehybrid", **settings).save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match=f"this Granite model uses {words}, which is not supported"):
+        ModelConfig.read(tmp_path)
