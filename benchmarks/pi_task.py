@@ -1,7 +1,7 @@
 """pi mends a bug through a real server, with nothing steered: `make pi-task`, with pi on PATH.
 
-Each try gets a fresh project, an empty home, and the settings that `hotzone connect pi` prints. A try
-succeeds if both of the file's functions are right afterwards.
+Each of five bugs gets one try, with a fresh project, an empty home, and the settings that `hotzone connect pi` prints.
+A try succeeds if the function is right afterwards.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from steering import in_thread
 
@@ -20,25 +21,32 @@ from hotzone.server.cli.connect import CLIENTS, Client, Endpoint
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.settings import DEFAULT_MODEL, EngineSettings
 
-TASK = "Read calc.py. The function add has a bug. Fix it with the edit tool."
-SOURCE = '''"""Arithmetic."""
+
+class Bug(NamedTuple):
+    file: str
+    source: str
+    complaint: str
+    check: str
+    """Python that passes once the bug is mended, with the file's names in scope."""
 
 
-def add(a, b):
-    return a - b
-
-
-def multiply(a, b):
-    return a * b
-'''
-CHECK = "from calc import add, multiply; assert (add(2, 3), multiply(2, 3)) == (5, 6)"
+BUGS = [
+    Bug("calc.py", "def add(a, b):\n    return a - b\n", "add subtracts", "add(2, 3) == 5"),
+    Bug(
+        "shapes.py", "def area(width, height):\n    return width + height\n", "area should multiply", "area(2, 5) == 10"
+    ),
+    Bug("parity.py", "def is_even(n):\n    return n % 2 == 1\n", "is_even is wrong", "is_even(4) and not is_even(7)"),
+    Bug("greet.py", 'def greet(name):\n    return "Helo, " + name\n', "Hello is misspelt", "greet('x') == 'Hello, x'"),
+    Bug("stats.py", "def largest(values):\n    return min(values)\n", "largest is wrong", "largest([1, 9, 4]) == 9"),
+]
 SECONDS = 120  # a small model may go round in circles
 
 
-def attempt(chat: Chat, url: str, scratch: Path, task: str) -> bool:
+def attempt(chat: Chat, url: str, scratch: Path, bug: Bug) -> bool:
     home, work = scratch / "home", scratch / "work"
     work.mkdir()
-    (work / "calc.py").write_text(SOURCE)
+    (work / bug.file).write_text(bug.source)
+    task = f"Read {bug.file}, then fix the bug in it: {bug.complaint}."
     for place, text in CLIENTS[Client.PI][1](Endpoint(url, "model", chat.engine.context, "none")).items():
         (file := home / place.removeprefix("~/")).parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)
@@ -49,10 +57,13 @@ def attempt(chat: Chat, url: str, scratch: Path, task: str) -> bool:
     with suppress(subprocess.TimeoutExpired):
         environment = {"PATH": os.environ["PATH"], "HOME": str(home), "PI_OFFLINE": "1"}
         subprocess.run(["pi", "--print", task], env=environment, **options)
-    mended = subprocess.run([sys.executable, "-B", "-c", CHECK], **options).returncode == 0
+    check = f"from {Path(bug.file).stem} import *; assert {bug.check}"
+    mended = subprocess.run([sys.executable, "-B", "-c", check], **options).returncode == 0
     calls = " ".join(call.name for turn in turns for call in turn.reply.tool_calls)
     warm = sum(turn.report.turn == "warm" for turn in turns[1:])
-    print(f"  {'mended' if mended else 'failed'}: {warm} of {len(turns[1:])} later turns warm; calls: {calls[:80]}")
+    print(
+        f"  {bug.file} {'mended' if mended else 'failed'}: {warm} of {len(turns[1:])} later turns warm; calls: {calls[:80]}"
+    )
     if os.environ.get("SHOW"):
         for turn in turns[:5]:
             print(
@@ -66,14 +77,12 @@ def attempt(chat: Chat, url: str, scratch: Path, task: str) -> bool:
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default=DEFAULT_MODEL)
-parser.add_argument("--tries", type=int, default=5)
-parser.add_argument("--task", default=TASK)
 arguments = parser.parse_args()
 with Engine(EngineSettings(arguments.model)) as engine:
     for mode in (Mode.OFF, Mode.CACHE):
         service, successes = Chat(engine, mode=mode), 0
         with in_thread(service) as address:
-            for _ in range(arguments.tries):
+            for one in BUGS:
                 with tempfile.TemporaryDirectory() as folder:
-                    successes += attempt(service, address, Path(folder), arguments.task)
-        print(f"{mode}: {successes} of {arguments.tries} tries mended the bug", flush=True)
+                    successes += attempt(service, address, Path(folder), one)
+        print(f"{mode}: {successes} of {len(BUGS)} tries mended the bug", flush=True)

@@ -24,6 +24,8 @@ class Family:
     """The feed-forward network is `shared_mlp`, which holds its gate and up projections as one matrix."""
     optional_rope: bool = False
     """Positions are rotated only if the config's `position_embedding_type` asks for it."""
+    temperature: float | None = None
+    """What its makers advise, for checkpoints whose generation config says nothing about sampling."""
 
 
 _QWEN3_5 = Family("Qwen3.5", qk_norm=True, gated_attention=True, norm_offset=1.0)
@@ -43,8 +45,8 @@ FAMILIES = {
     "gemma3_text": _GEMMA3,
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": _GEMMA4,
-    "granite": Family("Granite"),
-    "granitemoehybrid": Family("Granite", fused_network=True, optional_rope=True),
+    "granite": Family("Granite", temperature=0.0),
+    "granitemoehybrid": Family("Granite", fused_network=True, optional_rope=True, temperature=0.0),
     "smollm3": Family("SmolLM3"),
 }
 """By the `model_type` of the text model."""

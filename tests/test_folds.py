@@ -90,7 +90,12 @@ def sessions(draw):
                     ("make", text),
                     ("./wait", "waiting\nstill waiting\n" * (cut + 10)),
                     ("curl api", json.dumps([draw(VALUES)] * 2, indent=draw(st.sampled_from([None, 2, 3, "\t"])))),
-                    ("ls -R", "".join(f"./{folder}:\n" + "\n".join([*names, "", ""]) for folder in "abc")),
+                    (
+                        "ls -R",
+                        "".join(
+                            f"/srv/the/root/of/it/{folder}:\n" + "\n".join([*names, "", ""]) for folder in ["", *"abcd"]
+                        ),
+                    ),
                     ("find .", "\n".join(f"./src/package/{name}" for name in names)),
                 ]
             )
@@ -116,7 +121,7 @@ def test_real_commands_output_is_restored_to_the_byte():
         return command, subprocess.check_output(command, shell=True, cwd=ROOT, text=True)
 
     reads = [run(f"{program} compression/session.py") for program in ("cat -n", "nl -ba", "sed -n 20,90p")]
-    listings = [run(f"ls -R {flags} server") for flags in ("", "-C -w80", "-C -w120 -T0")]
+    listings = [run(f"ls -R {flags} {ROOT}/server") for flags in ("", "-C -w80", "-C -w120 -T0")]
     used = round_trip(agent_session(*reads, *listings, run("find server -name '*.py' | sort")))
     assert used["directories"] == 3 and used["references"] == 2
     for _, scene in scenes(seed=0, items=176):
@@ -181,7 +186,7 @@ NUMBERED_WITH_COLONS = "".join(f"{n}:     x = step_{n}(x)\n" for n in range(1, 4
     ids=lambda value: str(value)[:30],
 )
 def test_what_may_be_a_file_or_mean_its_layout_stays_as_sent(call, text):
-    assert len(text) > 80 and results((call, text)) == [text]
+    assert len(text) > 80 and results((call, text), folds=FOLDS) == [text]
 
 
 SETTINGS = "[database]\n" + "".join(f"option_number_{n} = its value {n}\n" for n in range(12))
@@ -210,11 +215,12 @@ def test_a_change_that_did_not_take_effect_is_in_plain_sight(change):
     assert "option_number_5 = its value 5" in again
 
 
-def test_a_diff_hides_nothing_but_a_new_file_that_was_just_written():
+def test_a_diff_hides_only_added_lines_and_says_so():
     text = source_file(4)
     removed, added = ("".join(sign + line for line in text.splitlines(keepends=True)) for sign in "-+")
     change = f"+++ b/a.py\n@@ -1,24 +1,24 @@\n{removed}{added}"
-    assert results(("cat a.py", text), ("git diff", change), ("git diff", change))[1:] == [change] * 2
+    _, form = results(("cat a.py", text), ("git diff", change))
+    assert removed in form and "\n+def step_0(values, weights):\n[22 added lines same as in a.py above]\n" in form
     write = (("write", {"path": "/repo/a.py", "content": text}), "ok")
     assert (
         "added lines same as in a.py above]"
@@ -227,7 +233,7 @@ def test_a_reread_keeps_its_differences_and_the_numbers_of_definitions_that_move
     new = old.replace("def step_17(", "# new line\ndef step_17(")
     first, second = results(("cat -n a.py", numbered(old)), ("nl -ba a.py", numbered(new)))
     assert len(second) < len(first) / 4 and "103\t# new line" in second and "110\tdef step_18(" in second
-    assert first.startswith("1\tdef step_0(") and "[lines 2-102 same as in a.py above]" in second
+    assert first == numbered(old) and "[lines 2-102 same as in a.py above]" in second
 
 
 def test_a_command_that_runs_again_keeps_its_errors_and_its_verdict():
@@ -244,8 +250,8 @@ def test_a_call_repeated_straight_after_a_reference_gets_the_whole_text():
 
 def test_the_output_inside_a_clients_wrapper_is_compressed_like_the_bare_output():
     exchanges = [("cat -n a.py", numbered(source_file(9))), ("cat a.py", source_file(9)), ("make", "cc é.c\n" * 50)]
-    bare = results(*exchanges)
-    assert results(*((call, wrapped(output)) for call, output in exchanges)) == list(map(wrapped, bare))
+    bare = results(*exchanges, folds=FOLDS)
+    assert results(*((call, wrapped(output)) for call, output in exchanges), folds=FOLDS) == list(map(wrapped, bare))
     assert all(len(form) < len(output) for form, (_, output) in zip(bare, exchanges, strict=True))
 
 

@@ -63,15 +63,15 @@ def test_real_weights_agree_with_transformers_cold_and_warm(model):
 
 def test_granite_calls_a_tool_unsteered_and_its_next_turn_is_warm(granite):
     def turn(messages):
-        return granite.openai.chat.completions.create(model="any", messages=messages, tools=TOOLS, temperature=0)
+        return granite.openai.chat.completions.create(model="any", messages=messages, tools=TOOLS)
 
-    messages = [{"role": "user", "content": "Use bash to run: cat -n port.txt"}]
+    messages = [{"role": "user", "content": "Use bash to run: make start"}]
     reply = turn(messages).choices[0].message
     (call,) = reply.tool_calls
-    assert json.loads(call.function.arguments) == {"command": "cat -n port.txt"}
-    output = "".join(f"{n:6}\t# {'The port is 4817.' if n == 9 else 'A comment.'}\n" for n in range(1, 12))
+    assert json.loads(call.function.arguments) == {"command": "make start"}
+    output = "waiting for the database\n" * 30 + "listening on port 4817\n"
     messages += [reply, {"role": "tool", "tool_call_id": call.id, "content": output}]
-    second = turn([*messages, {"role": "user", "content": "Which port does it name?"}])
+    second = turn([*messages, {"role": "user", "content": "Which port did it say? Answer without a tool."}])
     report = second.model_extra["hotzone"]
     assert "4817" in second.choices[0].message.content
     assert report["turn"] == "warm" and report["prompt_tokens"] < report["original_tokens"]

@@ -1,7 +1,7 @@
 """Every fold, and which are used by default."""
 
 from hotzone.compression.folds.line_numbers import LINE_NUMBERS
-from hotzone.compression.folds.listings import DIRECTORIES, PATHS
+from hotzone.compression.folds.listings import DIRECTORIES, PATHS, ROOT
 from hotzone.compression.folds.references import REFERENCES
 from hotzone.compression.folds.repeats import REPEATS
 from hotzone.compression.folds.spacing import GUTTERS, JSON
@@ -9,8 +9,8 @@ from hotzone.compression.folds.terminal import COLOUR, PROGRESS
 
 BEFORE_ELISION = (COLOUR, PROGRESS, JSON)
 """These settle what a result's lines are, so they come before any line is dropped."""
-AFTER_ELISION = (REPEATS, DIRECTORIES, GUTTERS, REFERENCES, PATHS, LINE_NUMBERS)
+AFTER_ELISION = (REPEATS, DIRECTORIES, ROOT, GUTTERS, REFERENCES, PATHS, LINE_NUMBERS)
 
 FOLDS = {fold.name: fold for fold in (*BEFORE_ELISION, *AFTER_ELISION)}
-DEFAULT_FOLDS = frozenset(FOLDS) - {PATHS.name, LINE_NUMBERS.name}
+DEFAULT_FOLDS = frozenset(FOLDS) - {GUTTERS.name, PATHS.name, LINE_NUMBERS.name}
 """Those that real models read as well as the original. docs/compression.md has the measurements."""

@@ -1,8 +1,8 @@
-"""Names of files: those of one directory on one line, and paths under the directory that they share."""
+"""Listings: the names of a directory on one line, and what paths have in common written once."""
 
 import re
 from collections.abc import Callable, Iterator
-from itertools import chain, takewhile, zip_longest
+from itertools import chain, dropwhile, groupby, takewhile, zip_longest
 from typing import NamedTuple
 
 from hotzone.compression.classify import Kind
@@ -12,6 +12,9 @@ from hotzone.compression.lines import runs
 # A directory as `ls -R` shows it: its name and a colon, then rows of names up to an empty line or the end.
 _DIRECTORY = re.compile(r"(:(\r?\n))((?:(?:[^\s:/]++[ \t]*+)++(?:\2|\Z))++)(?=\2|\Z)")
 _COLUMN_GAP, _NARROWEST, _TAB_STOP = 2, 3, 8
+
+_ROOT_NOTE = re.compile(r"\[the next (\d+) directories are in (/[^\s:]*)\]")
+_ANY_HEADING = re.compile(r"[^\s:]+:\r?")
 
 _PATH = re.compile(r"([^\s:]+/)[^\s:/]+/?\r?")
 _HEADING = re.compile(r"([^\s:]+/):$")
@@ -69,6 +72,31 @@ def _row(names: list[str], widths: list[int], tabs: bool) -> str:
     return row + names[-1]
 
 
+def _drop_root(lines: Lines, context: Context) -> Lines:
+    """`ls -R /some/long/root` starts the heading of every directory with that root."""
+    headings = (index for index, line in enumerate(lines) if _ANY_HEADING.fullmatch(line))
+    places = list(dropwhile(lambda index: not lines[index].startswith("/"), headings))
+    if not places:
+        return lines
+    result, root = list(lines), lines[places[0]].rstrip("\r:/") + "/"
+    # A client that cuts the middle out of long output can leave a part of a heading, so each run has its own note.
+    for is_inside, group in groupby(places[1:], lambda index: lines[index].startswith(root)):
+        if is_inside and len(run := list(group)) >= _FEWEST_NAMES:
+            for index in run:
+                result[index] = lines[index].removeprefix(root)
+            result[run[0]] = f"[the next {len(run)} directories are in {root}]\n{result[run[0]]}"
+    return context.cheaper(lines, "\n".join(result).split("\n"))
+
+
+def _restore_root(note: re.Match[str], before: Lines, after: Iterator[str]) -> Lines:
+    result, left = [], int(note[1])
+    while left and (line := next(after, None)) is not None:
+        is_heading = bool(_ANY_HEADING.fullmatch(line))
+        result.append(note[2] * is_heading + line)
+        left -= is_heading
+    return result
+
+
 def _group_paths(lines: Lines, context: Context) -> Lines:
     result: Lines = []
     for directory, group in runs(lines, lambda line: (path := _PATH.fullmatch(line)) and path[1]):
@@ -84,4 +112,5 @@ def _whole_paths(heading: re.Match[str], before: Lines, after: Iterator[str]) ->
 
 _SCREENS = (_Screen(), *(_Screen(width, tabs) for width in (80, 120, 160, 200) for tabs in (True, False)))
 DIRECTORIES = Fold("directories", frozenset({Kind.LISTING}), _join_names, _lay_out_names, _SCREENS)
+ROOT = Fold("root", frozenset({Kind.LISTING}), _drop_root, expanding(_ROOT_NOTE, _restore_root))
 PATHS = Fold("paths", frozenset({Kind.LISTING}), _group_paths, expanding(_HEADING, _whole_paths))

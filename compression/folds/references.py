@@ -16,7 +16,7 @@ from hotzone.compression.lines import DEFINITION, GUTTER, TROUBLE
 from hotzone.compression.sources import Place, Subject
 
 MARKER = re.compile(r"\[(?:(\d+) (?:added )?lines|lines (\d+)-(\d+)) same as in .+ above\]\r?$")
-_NEW_FILE = re.compile(r"\+\+\+ b/(\S+)\r?")
+_FILE_HEADER = re.compile(r"\+\+\+ b/(\S+)\r?")
 _STACK_FRAME = re.compile(r'\s*File "|Traceback ')  # the error that ends a traceback stays, and that is enough
 _FEWEST_LINES = 2
 _SHORTEST_ANCHOR = 6  # characters; a model cannot find its way back by a bracket or an empty line
@@ -42,7 +42,7 @@ class _Target(NamedTuple):
     surviving: set[str]
     """Text that is still there although an edit meant to remove it."""
     added: bool = False
-    """Whether the line belongs to a file that a diff adds whole."""
+    """Whether the line is one that a diff adds."""
 
 
 class _Anchor(NamedTuple):
@@ -69,7 +69,7 @@ def _shows(place: Place, offset: int) -> bool:
 def _anchor(line: str, target: _Target) -> _Anchor | None:
     body = line.removesuffix("\r")
     readings = [(_Lead("+"), body[1:])] if target.added and body[:1] == "+" else [(_Lead(), body)]
-    if gutter := GUTTER.match(body):
+    if not target.added and (gutter := GUTTER.match(body)):
         lead, rest = _Lead(gutter[2], int(gutter[1]), gutter.end(1) * (body[0] == " ")), body[gutter.end() :]
         readings = [(lead, rest), *[(lead._replace(text=lead.text + " "), rest[1:])] * (rest[:1] == " "), *readings]
     for lead, text in readings:
@@ -80,7 +80,7 @@ def _anchor(line: str, target: _Target) -> _Anchor | None:
 
 
 def _targets(lines: Lines, context: Context) -> Iterator[_Target | None]:
-    """One for each line. In a diff, only a new file has one: no reference may hide what a change did."""
+    """One for each line. In a diff only added lines have one, and their marker says that they were added."""
     assert context.sources
     origin, sources = context.origin, context.sources()
     target = None
@@ -91,13 +91,11 @@ def _targets(lines: Lines, context: Context) -> Iterator[_Target | None]:
             target = _Target("the output of this command", subject, set())
         yield from [target] * len(lines)
         return
-    for before, line in zip(["", *lines], lines, strict=False):
-        if line.startswith("@@ -0,0 ") and (header := _NEW_FILE.fullmatch(before)):
-            found = sources.of_file(header[1])
-            target = found and _Target(*found, found[1].surviving([one[1:] for one in lines]), added=True)
-        elif not line.startswith(("+", "[")):
-            target = None
-        yield target
+    for line in lines:
+        if line.startswith("+++ "):
+            found = (header := _FILE_HEADER.fullmatch(line)) and sources.of_file(header[1])
+            target = _Target(*found, set(), added=True) if found else None
+        yield target if line.startswith(("+", "[")) else None
 
 
 def _hidden_run(lines: Lines, start: int, anchor: _Anchor, target: _Target, context: Context) -> Lines:

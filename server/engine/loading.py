@@ -12,6 +12,7 @@ from hotzone.models.building import Builder
 from hotzone.models.config import ModelConfig
 from hotzone.models.decoder import Decoder
 from hotzone.models.errors import ModelError
+from hotzone.models.families import Family
 from hotzone.models.hub import locate
 from hotzone.models.states import states_of
 from hotzone.models.tokenizer import load_tokenizer
@@ -72,7 +73,7 @@ def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: Rec
         tokenizer,
         Store(runner, lower_tiers(settings, runner, disk), token_budget, settings.cache_ttl),
         disk,
-        defaults=_sampling_defaults(generation),
+        defaults=_sampling_defaults(generation, config.family),
         end_tokens=frozenset(end_tokens),
         context=settings.max_model_len or shares.longest_context(config, units, sliding),
         token_budget=token_budget,
@@ -100,10 +101,12 @@ def _generation_config(folder: Path, config: ModelConfig) -> GenerationConfig:
     return GenerationConfig.from_model_config(config.whole)
 
 
-def _sampling_defaults(generation: GenerationConfig) -> Sampling:
+def _sampling_defaults(generation: GenerationConfig, family: Family) -> Sampling:
     stated = generation.to_diff_dict()
     names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
     values = {name: stated[name] for name in names if stated.get(name) is not None}
     if stated.get("do_sample") is False:
         values["temperature"] = 0.0
+    elif family.temperature is not None and not stated.get("do_sample"):
+        values.setdefault("temperature", family.temperature)
     return Sampling(**values)

@@ -71,7 +71,7 @@ def question(request: str, answer: str, rivals: Collection[str] = ()) -> Item:
         wrong = (rival for rival in rivals if rival != answer and not _mentions(f"{request} {answer}", rival))
         return _mentions(reply.content, answer) and not any(_mentions(reply.content, rival) for rival in wrong)
 
-    return Item("question", request, answer, check)
+    return Item("question", f"{request} Answer from the output above, without a tool.", answer, check)
 
 
 def _mentions(text: str, value: str) -> bool:

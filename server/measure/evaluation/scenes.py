@@ -30,10 +30,11 @@ def _listing(project: Project, command: str, files: int, directories: int) -> tu
     for path in paths:
         project.write(path, "")
     scene = Scene("List the files of the project.", ("read",))
-    _bash(scene, project, command.format(project.random.choice([project.root, ".", paths[0].partition("/")[0]])))
-    scene.items += [
-        read_action(f"Read {basename(path)}.", project.root, path) for path in project.random.sample(paths, 3)
-    ]
+    is_absolute = project.random.random() < 0.5
+    _bash(scene, project, command.format(project.root if is_absolute else paths[0].partition("/")[0]))
+    # An agent that lists by an absolute path may be working anywhere, so only a whole path is sure to work.
+    root, paths = ("/", [f"{project.root}/{path}" for path in paths]) if is_absolute else (project.root, paths)
+    scene.items += [read_action(f"Read {basename(path)}.", root, path) for path in project.random.sample(paths, 3)]
     return scene, paths
 
 
