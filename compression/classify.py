@@ -8,9 +8,11 @@ import posixpath
 import re
 import shlex
 from enum import Enum, auto
+from itertools import takewhile
 from typing import NamedTuple
 
 from hotzone.compression.conversation import ToolCall, leaves
+from hotzone.compression.lines import GUTTER, SPACED_GUTTER
 from hotzone.compression.shell import Pipeline, pipelines, program_of
 
 
@@ -33,9 +35,11 @@ class Origin(NamedTuple):
     """The one file that the call reads, searches or writes."""
     changes: bool = False
     """Whether the call may write to a file."""
-    numbers_lines: bool = False
-    """Whether the numbers before the result's lines are known to be the tool's, and not the file's own."""
+    gutter: re.Pattern[str] | None = None
+    """The line numbers that the tool is known to add. Any other number before a line may be the file's own."""
     command: str | None = None
+    uses_open_file: bool = False
+    """Whether the call works on the file that an editor last opened, and so names none."""
 
 
 def _words(text: str) -> frozenset[str]:
@@ -52,10 +56,13 @@ _LISTING_WORDS = _words("glob ls tree dir dirs directory directories")
 _CHANGE_WORDS = _words("edit write patch create insert replace undo append")
 _FILE_WORDS = _CHANGE_WORDS - {"create"} | _words(
     "file files read view open cat goto scroll editor content contents source code blob raw text resource config"
-    " configuration settings manifest template notebook script snippet document artifact gist"
+    " configuration settings manifest template notebook script snippet document artifact gist cell symbol"
 )
 _API_WORDS = _words("get list search query find lookup create update delete cancel book describe")
-_NUMBERING_TOOLS = _words("Read Edit MultiEdit str_replace_editor str_replace_based_edit_tool file_editor text_editor")
+
+# Whole names.
+_NUMBERING_TOOLS = _words("Read Edit MultiEdit open str_replace_editor str_replace_based_edit_tool file_editor")
+_OPEN_FILE_TOOLS = _words("edit insert goto scroll_up scroll_down")
 
 # Programs.
 _READERS = _words("cat sed nl head tail bat less more awk tac type get-content apply_patch") | {
@@ -63,14 +70,19 @@ _READERS = _words("cat sed nl head tail bat less more awk tac type get-content a
     "git cat-file",
 }
 _SEARCHERS = _words("grep egrep fgrep rg ag ack diff") | {"git grep", "git diff", "git blame"}
+_REFORMATTERS = _words("cut paste column sort uniq jq yq")
+_TAKE_A_PATTERN = _words("sed awk grep egrep fgrep rg ag ack")
 _LISTERS = _words("ls find fd tree") | {"git ls-files"}
 _API_CLIENTS = _words("curl gh aws az gcloud")
 _FILTERS = _words("sort uniq head tail grep egrep jq")
 _RUNS_OTHERS = _words("-exec -execdir -x -X --exec")  # options of find and fd
 _SILENT = _words("export source . set")
 
+_FILE_KEY = re.compile(r"[pP]ath|(?<![a-z])file|File")
 _NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_FILE_NAME = re.compile(r"[\w@+~./-]*\w\.[A-Za-z]\w{0,9}|[\w@+~.-]*/[\w@+~./-]+")
+_FILE_NAME = re.compile(r"[\w@+~./-]+")
+_DOWNLOAD = re.compile(r"\braw\b|/contents/|\b(?:s3|gs)://|://[^/\s]++/[^\s?]*\.[A-Za-z]\w*(?![\w/.])")
+_PRINTS_A_FILE = re.compile(r"\bopen\(|\bread_?(?:text|file)|\bcat |\.[ct]sv\b", re.IGNORECASE)
 _JSON_FILE = re.compile(r"\.(?:json[lc5]?|ipynb|lock)\b|\bfile:", re.IGNORECASE)
 _WRITES = re.compile(r"(?<![\d&])>(?!&| ?/dev/null)| -[a-z]*i\b|--in-place|\b(?:tee|patch|apply_patch)\b")
 _WRITTEN_FILE = re.compile(r"""\bcat\s*>\s*["']?([^\s"'<>;&|]+)["']?\s*<<""")
@@ -85,7 +97,7 @@ def classify(call: ToolCall | None, text: str) -> Origin:
     origin = origin_of(call)
     if origin.kind is not Kind.FILE and HUNK.search(text):
         return origin._replace(kind=Kind.EXCERPT)
-    if origin.kind is Kind.UNKNOWN and _looks_like_code(text):
+    if origin.kind is Kind.UNKNOWN and (_looks_like_code(text) or _mentions(call, _PRINTS_A_FILE)):
         return origin._replace(kind=Kind.FILE)
     if origin.command is None and origin.file and text.count(f"\n{origin.file}/") > text.count("\n") / 2:
         return origin if origin.kind is Kind.EXCERPT else Origin(Kind.LISTING)
@@ -98,22 +110,31 @@ def origin_of(call: ToolCall | None) -> Origin:
     words = {word.lower() for word in _NAME_WORD.findall(call.name)}
     if words & _SHELL_WORDS:
         command = _argument(call, _COMMAND_KEYS)
-        return Origin(Kind.UNKNOWN) if command is None else _of_command(command)
+        directory = _argument(call, ("workdir", "cwd")) or ""
+        return Origin(Kind.UNKNOWN) if command is None else _of_command(command, directory)
     path = _argument(call, _PATH_KEYS)
     file = posixpath.normpath(path) if path else None
     if words & _SEARCH_WORDS or ("search" in words and words & (_FILE_WORDS | _LISTING_WORDS)):
         return Origin(Kind.EXCERPT, file if file and "." in posixpath.basename(file)[1:] else None)
     if words & _LISTING_WORDS or words == {"list"} or (words & {"list", "find"} and words & {"file", "files"}):
         return Origin(Kind.LISTING)
-    if file or words & _FILE_WORDS:
+    if call.name in _OPEN_FILE_TOOLS and not any(map(_FILE_KEY.search, call.values)):
+        return Origin(Kind.FILE, None, call.name in _CHANGE_WORDS, GUTTER, uses_open_file=True)
+    if words & _FILE_WORDS or any(map(_FILE_KEY.search, call.values)):
+        is_opencode = call.name == "read" and "filePath" in call.values
+        gutter = SPACED_GUTTER if is_opencode else GUTTER if call.name in _NUMBERING_TOOLS else None
         # An editor with several functions names the one that is meant in its `command` argument.
         action = set(_NAME_WORD.findall(_argument(call, _COMMAND_KEYS) or "")) or words
-        return Origin(Kind.FILE, file, bool(action & _CHANGE_WORDS), call.name in _NUMBERING_TOOLS)
+        return Origin(Kind.FILE, file, bool(action & _CHANGE_WORDS), gutter)
     return Origin(Kind.DATA if words & _API_WORDS and not names_json_file(call) else Kind.UNKNOWN)
 
 
 def names_json_file(call: ToolCall | None) -> bool:
-    return bool(call and any(_JSON_FILE.search(str(leaf)) for leaf in leaves(call.values)))
+    return _mentions(call, _JSON_FILE)
+
+
+def _mentions(call: ToolCall | None, pattern: re.Pattern[str]) -> bool:
+    return bool(call and any(pattern.search(str(leaf)) for leaf in leaves(call.values)))
 
 
 def _argument(call: ToolCall, keys: tuple[str, ...]) -> str | None:
@@ -123,19 +144,21 @@ def _argument(call: ToolCall, keys: tuple[str, ...]) -> str | None:
     return value if isinstance(value, str) else None
 
 
-def _of_command(command: str) -> Origin:
+def _of_command(command: str, directory: str) -> Origin:
     changes = bool(_WRITES.search(command))
     if written := _WRITTEN_FILE.search(command.partition("\n")[0]):
-        return Origin(Kind.FILE, posixpath.normpath(written[1]), changes=True, command=command)
+        return Origin(
+            Kind.FILE, posixpath.normpath(posixpath.join(directory, written[1])), changes=True, command=command
+        )
     try:
-        parts = [part for part in pipelines(command) if program_of(part.stages[0]) not in _SILENT]
+        parts = [part for part in pipelines(command, directory) if program_of(part.stages[0]) not in _SILENT]
     except ValueError:
         return Origin(Kind.FILE, changes=changes, command=command)
     kinds = {_kind_of(part) for part in parts}
     if careful := next((kind for kind in (Kind.FILE, Kind.EXCERPT) if kind in kinds), None):
         file = _file_of(parts[0]) if len(parts) == 1 else None
-        return Origin(careful, file, changes, all(map(_numbers_lines, parts)), command)
-    is_sure = len(parts) == 1 and not (Kind.DATA in kinds and _JSON_FILE.search(command))
+        return Origin(careful, file, changes, GUTTER if all(map(_numbers_lines, parts)) else None, command)
+    is_sure = len(parts) == 1 and not (Kind.DATA in kinds and (_JSON_FILE.search(command) or _DOWNLOAD.search(command)))
     return Origin(kinds.pop() if is_sure else Kind.UNKNOWN, changes=changes, command=command)
 
 
@@ -148,7 +171,7 @@ def _kind_of(pipeline: Pipeline) -> Kind:
     # after a pipe only filters, so `pytest | tail` is still a log, unless xargs hands it files.
     sources = [first, *(stage for stage in later if program_of(stage) == "xargs")]
     mentioned = {program} | {posixpath.basename(word) for stage in sources for word in " ".join(stage).split()}
-    if mentioned & _READERS:
+    if mentioned & _READERS or program in _REFORMATTERS:
         return Kind.FILE
     if mentioned & _SEARCHERS:
         return Kind.EXCERPT
@@ -160,17 +183,20 @@ def _kind_of(pipeline: Pipeline) -> Kind:
 
 
 def _file_of(pipeline: Pipeline) -> str | None:
-    first = pipeline.stages[0]
-    files = [word for word in first[1:] if _FILE_NAME.fullmatch(word) and not word.startswith("/dev/")]
-    is_direct = program_of(first) in _READERS | _SEARCHERS and not program_of(first).startswith(("git ", "diff"))
-    if not is_direct or len(files) != 1 or any(re.fullmatch(r"-[a-zA-Z]*[rR][a-zA-Z]*", word) for word in first):
+    """The file that a reader or a search is given, if that is its only operand apart from a pattern."""
+    name = program_of(pipeline.stages[0][:1])
+    arguments = takewhile(lambda word: not word.startswith(">"), pipeline.stages[0][1:])
+    operands = [word for word in arguments if not (word.startswith("-") or word.isdigit() or word == "<")]
+    if name not in _READERS | _TAKE_A_PATTERN or len(operands) != 1 + (name in _TAKE_A_PATTERN):
         return None
-    return posixpath.normpath(posixpath.join(pipeline.directory, files[0]))
+    is_file = _FILE_NAME.fullmatch(operands[-1]) and (name in _READERS or "." in posixpath.basename(operands[-1])[1:])
+    return posixpath.normpath(posixpath.join(pipeline.directory, operands[-1])) if is_file else None
 
 
 def _numbers_lines(pipeline: Pipeline) -> bool:
     return any(
-        program_of(stage) == "nl" or (program_of(stage) == "cat" and {"-n", "-b"} & set(stage))
+        program_of(stage) == "nl"
+        or (program_of(stage) in ("cat", "grep", "rg") and any(re.fullmatch(r"-[a-zA-Z]*n", word) for word in stage))
         for stage in pipeline.stages
     )
 

@@ -39,17 +39,17 @@ class Shown:
     """The messages so far, as the model gets them. They are indexed only when a new result needs that."""
 
     def __init__(self) -> None:
-        self._pending: list[tuple[Message, ToolCall | None]] = []
+        self._pending: list[tuple[Message, ToolCall | None, bool]] = []
         self._sources = Sources()
 
-    def add(self, message: Message, answers: ToolCall | None) -> None:
-        self._pending.append((message, answers))
+    def add(self, message: Message, answers: ToolCall | None, form: Form | None) -> None:
+        self._pending.append((message, answers, bool(form and form.refers)))
 
     def sources(self) -> Sources:
-        for message, call in self._pending:
+        for message, call, refers in self._pending:
             if message.role == "tool":
                 output, _, origin = open_result(message.content, call)
-                self._sources.add_result(origin, output)
+                self._sources.add_result(origin, output, refers=refers)
             for made in message.tool_calls:
                 self._sources.add_call(made, origin_of(made))
         self._pending.clear()
@@ -85,7 +85,7 @@ def compress_to_levels(
         elif message.role != "system":
             name = digest(name, message.meaning)
         messages.append(message)
-        shown.add(message, call)
+        shown.add(message, call, forms.get(index))
     return Compressed(replace(conversation, messages=tuple(messages)), bytes(levels), forms, failures)
 
 

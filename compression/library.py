@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from hotzone.compression.modes import Mode
-from hotzone.compression.openai_format import is_text, read_conversation
+from hotzone.compression.openai_format import is_text, read_conversation, read_part
 from hotzone.compression.pipeline import TokenCounter
 from hotzone.compression.policy import OwnCompressor, Policy
 from hotzone.compression.records import RecordStore
@@ -34,6 +34,8 @@ class Compressor:
         chosen = Policy.choose(compressor=compressor).folds if folds is None else frozenset(folds)
         self._engine = SessionEngine(count_tokens, Policy(chosen, compressor, frozenset(keep_tools)))
         self._records = RecordStore().of()
+        self.failures = 0
+        """How many results were left as sent because a compressor raised an error, which was logged."""
 
     def __call__(
         self, messages: Sequence[dict[str, Any]], mode: str = "cache", cache: Cache | None = None
@@ -41,6 +43,7 @@ class Compressor:
         """A new list, in which only the text of tool results differs."""
         plan = self._plan(messages, mode, cache)
         self._engine.finalize(plan, self._records)
+        self.failures += plan.compressed.failures
         forms = plan.compressed.forms
         return [
             {**message, "content": _with_text(message["content"], forms[index].text)}
@@ -70,7 +73,10 @@ def _compressible(message: Any) -> Any:
 
 
 def _longest_text(parts: list[Any]) -> int:
-    return max((index for index, part in enumerate(parts) if is_text(part)), key=lambda index: len(str(parts[index])))
+    return max(
+        (index for index, part in enumerate(parts) if is_text(part)),
+        key=lambda index: len(read_part(parts[index], "content")),
+    )
 
 
 def _with_text(content: str | list[Any], text: str) -> str | list[Any]:

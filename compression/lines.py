@@ -9,6 +9,8 @@ K = TypeVar("K", bound=Hashable)
 
 GUTTER = re.compile(r" *(\d{1,8})(\t|→|\||:|-| )")
 """A line number, as `cat -n`, `grep -n` and the agents' own read tools write it."""
+SPACED_GUTTER = re.compile(r"(\d{1,8})(: |\| )")
+"""As opencode writes it, with a space that is not the file's."""
 
 DEFINITION = re.compile(
     r"\s*(?:(?:export|default|pub\S*|async|static|public|private|protected)\s+)*"
@@ -17,7 +19,8 @@ DEFINITION = re.compile(
 
 TROUBLE = re.compile(
     r"(?i:(?<![a-z_/-])(?:errors?|fail(?:s|ed|ures?|ing)?|fatal|panic(?:ked)?|exception|traceback|critical|denied"
-    r"|refused|timed out|timeout|abort(?:ed)?|killed|segmentation fault|not found|cannot|warn(?:ing)?s?)(?![a-z_]))"
+    r"|refused|timed out|timeout|abort(?:ed)?|killed|segmentation fault|not found|no such file"
+    r"|undefined reference|conflict|cannot|warn(?:ing)?s?)(?![a-z_]))"
     r"|[a-z](?:Error|Exception|Warning)\b|^E  |^\s*File \"|^not ok|ERR!|[✗✘✖❌]"
 )
 

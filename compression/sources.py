@@ -7,70 +7,14 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from hotzone.compression.classify import Kind, Origin
+from hotzone.compression.classify import Origin
 from hotzone.compression.conversation import ToolCall
-from hotzone.compression.lines import GUTTER, without_gutter
+from hotzone.compression.subject import Subject
 
 _OLD_TEXT_KEY = re.compile(r"old|search|find|before", re.IGNORECASE)
-_HERE_DOCUMENT = re.compile(r"""<<\s*["'](\w+)["'][^\n]*\n(.*?)\n\1$""", re.DOTALL | re.MULTILINE)
-
-
-class Place(NamedTuple):
-    """Where a line stands in an earlier text."""
-
-    texts: list[str]
-    """That text's lines, in one of the readings of `readings_of`."""
-    position: int
-    number: int | None
-    """The line number that is shown beside it."""
-
-
-def readings_of(lines: list[str]) -> list[list[str]]:
-    """The lines as they are, and without what may be a tool's line numbers, whether or not a space follows those."""
-    lines = [line.removesuffix("\r") for line in lines]
-    bare = [without_gutter(line) for line in lines]
-    if bare == lines:
-        return [lines]
-    numbered = [(line, text) for line, text in zip(lines, bare, strict=True) if line != text]
-    if all(line.removesuffix(text).endswith(":") and text[:1] in ("", " ") for line, text in numbered):
-        return [lines, bare, [text[line != text :] for line, text in zip(lines, bare, strict=True)]]
-    return [lines, bare]
-
-
-class Subject:
-    """All that the prompt shows of one file or one command."""
-
-    def __init__(self) -> None:
-        self._places: defaultdict[str, list[Place]] = defaultdict(list)
-        self._unindexed: list[str] = []
-        self._edits: list[tuple[str, set[str]]] = []
-
-    def add(self, text: str) -> None:
-        self._unindexed.append(text)
-
-    def add_edit(self, old_texts: list[str], new_texts: list[str]) -> None:
-        kept = {line.strip() for text in new_texts for line in text.split("\n")}
-        for text in old_texts:
-            removed = {line.strip() for line in text.split("\n")} - kept - {""}
-            self._edits.append((text.replace("\r\n", "\n"), removed))
-        self._unindexed += new_texts
-
-    def places_of(self, line: str) -> list[Place]:
-        # Most subjects never come up again, so their text is indexed only when one does.
-        for lines in (text.split("\n") for text in self._unindexed):
-            numbers = [(gutter := GUTTER.match(one)) and int(gutter[1]) for one in lines]
-            for texts in readings_of(lines):
-                for position, (text, number) in enumerate(zip(texts, numbers, strict=True)):
-                    self._places[text].append(Place(texts, position, number))
-        self._unindexed.clear()
-        return self._places.get(line, [])
-
-    def surviving(self, lines: list[str]) -> set[str]:
-        """What an edit meant to remove, if the lines still hold its old text. The model has to see that it failed."""
-        texts = ["\n".join(reading) for reading in readings_of(lines)] if self._edits else []
-        return {line for old, removed in self._edits if any(old in text for text in texts) for line in removed}
+_HERE_DOCUMENT = re.compile(r"""<<\s*["'](\w+)["'][^\n]*\n""")  # only a quoted one is written as it stands
 
 
 class Sources:
@@ -92,21 +36,20 @@ class Sources:
                 [text for is_old, text in texts if is_old], [text for is_old, text in texts if not is_old]
             )
         elif origin.file and (document := _HERE_DOCUMENT.search(origin.command or "")):
-            self._subject_for(origin.file).add(document[2])
+            self._subject_for(origin.file).add(document.string[document.end() :].partition(f"\n{document[1]}")[0])
         else:  # a change that we cannot follow, so the next read of any file that it names is shown whole
-            for name in [name for name in self._files if name in call.arguments]:
+            arguments = "\n".join(text for _, text in _texts(call.values))
+            for name in [name for name in self._files if name in arguments]:
                 self._files[name] = {path: Subject() for path in self._files[name]}
 
     def file_of(self, origin: Origin) -> str | None:
-        """Some editors keep a file open, and their later calls do not name it."""
-        is_editor = origin.kind is Kind.FILE and origin.command is None
-        return origin.file or (self._open_file if is_editor else None)
+        return self._open_file if origin.uses_open_file else origin.file
 
-    def add_result(self, origin: Origin, text: str) -> None:
+    def add_result(self, origin: Origin, text: str, *, refers: bool) -> None:
         if file := self.file_of(origin):
-            self._subject_for(file).add(text)
+            self._subject_for(file).add(text, origin.gutter, refers=refers)
         elif origin.command:
-            self._commands[origin.command].add(text)
+            self._commands[origin.command].add(text, origin.gutter, refers=refers)
 
     def of_command(self, command: str) -> Subject | None:
         return self._commands.get(command)

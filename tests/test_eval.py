@@ -50,7 +50,7 @@ def test_every_fold_changes_some_scene_and_every_answer_stands_in_its_scene(made
     for _, scene in made:
         output = "\n".join(message.content for message in scene.history)
         assert {item.form for item in scene.items} == {"question", "action"}
-        assert not any(item.check(said(item.request)) or item.check(said("")) for item in scene.items)
+        assert not any(item.check(said(text)) for item in scene.items for text in (item.request, "", output))
         for item in (item for item in scene.items if item.form == "question"):
             assert item.expected in output and item.check(said(f"It is `{item.expected}`."))
 
@@ -98,12 +98,17 @@ def test_folds_are_switched_only_on_evidence():
         runs = {name: Run([said("x" * (n < count)) for n in range(200)], 100, 1.0) for name, count in right.items()}
         return Summary.of([Outcome("find", items, runs)], Policy())
 
-    found = summary(off=150, cache=120, json=120, gutters=147, paths=150, repeats=151)
+    found = summary(off=150, cache=120, json=120, references=147, paths=150, repeats=151)
     assert found.flags == ["--no-fold", "json", "--fold", "paths"]
     assert (found.folds["json"].lost, found.folds["json"].difference) == (30, -15)
     assert summary(off=150, cache=120, json=149).flags == ["--compression", "off"]
     hopeless = summary(off=0, paths=0)
     assert (hopeless.flags, hopeless.unsettled) == ([], ["paths"])
+
+
+def test_a_run_ends_with_the_flags_that_suit_the_model(granite):
+    output = evaluate("--url", granite.url, "--kind", "terminal", "--items", 16, "--only", "cache", "--no-fold", "json")
+    assert output.stdout.endswith("Flags for this model: --no-fold json\n")
 
 
 def test_the_default_model_answers_and_acts_through_the_default_folds(granite):
@@ -124,7 +129,8 @@ def test_a_run_in_process_has_tables_a_plot_and_a_users_compressor(quick_model, 
     assert all(
         re.search(rf"^ {row} +1 +0 +0 +\+0\.0 ", output, re.MULTILINE) for row in ("cache", "token", "auto", "json")
     )
-    assert output.endswith("Flags for this model: --compressor halving:halve --fold json\n")
+    assert output.endswith("for this run to recommend any flags.\n")
+    assert "the compressor failed" in evaluate(*options, "--compressor", "math:sqrt", code=1).stderr
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -48,7 +48,7 @@ def round_trip(messages, folds=INVERTIBLE):
                 used[name] += 1
             text = wrapper.around("\n".join(lines)) if wrapper else "\n".join(lines)
         assert text == sent.messages[index].content
-        shown.add(message, call)
+        shown.add(message, call, compressed.forms.get(index))
     return used
 
 
@@ -84,7 +84,10 @@ def sessions(draw):
                 [
                     ("cat src/a.py", text),
                     ("cat -n src/a.py", numbered(text)),
-                    (("read", {"path": "/x/src/a.py"}), "\n".join(f"{n}: {line}" for n, line in enumerate(lines, 8))),
+                    (
+                        ("read", {"filePath": "/x/src/a.py"}),
+                        "\n".join(f"{n}: {line}" for n, line in enumerate(lines, 8)),
+                    ),
                     (("write", {"path": "src/a.py", "content": text}), numbered(text)),
                     ("git diff", f"+++ b/src/a.py\n@@ -0,0 +1,{len(lines)} @@\n+" + "\n+".join(lines)),
                     ("make", text),
@@ -181,6 +184,15 @@ NUMBERED_WITH_COLONS = "".join(f"{n}:     x = step_{n}(x)\n" for n in range(1, 4
         ("ls conf; test -f .env || echo missing; git branch", "conf:\n" + "application.yaml\n" * 5 + "missing\nmain\n"),
         ("find . -printf '%p\\t%u\\n'", "".join(f"./app/module_{n}.py\troot\n" for n in range(9))),
         ("ls -R", "./docs:\n" + "".join(f"meeting notes {n}.md\n" for n in range(9))),
+        ("./check", "".join(f"{n}/9 {name} ok\r" for n, name in enumerate(["db", "api", "web", "缓存", "网关"] * 2))),
+        ("./report", "date,amount\r" + "".join(f"1/{day}/2024,37\r" for day in range(1, 12))),
+        ("git diff", "@@ -1 +1 @@\n" + "-\x1b[31mhello there\x1b[0m\n+\x1b[32mhello there\x1b[0m\n" * 3),
+        ("./status", "".join(f"\x1b[3{1 + (n != 3)}m●\x1b[0m service {n}\n" for n in range(9))),
+        ("curl https://example.com/team/demo/-/raw/main/.eslintrc", PACKAGE),
+        ("aws s3 cp s3://bucket/state -", PACKAGE),
+        (("find_definition", {"relative_path": "a"}), PACKAGE),
+        ("cut -c1-80 grid", "0,0,0,0,0,0\n" * 15),
+        ("./retry", "a\n[Previous line repeated 99999999999 more times]\n" + "retrying now\n" * 12),
         ("git diff --color-words", "limit = \x1b[31m5\x1b[m\x1b[32m60\x1b[m\n" * 9),
     ],
     ids=lambda value: str(value)[:30],
@@ -240,6 +252,39 @@ def test_a_command_that_runs_again_keeps_its_errors_and_its_verdict():
     log = "".join(f"test_{n} {'FAILED' if n == 20 else 'passed'}\n" for n in range(40)) + "39 of 40 passed\n"
     *_, again = results(("pytest", log), ("touch a.py", ""), ("pytest", log))
     assert "test_20 FAILED" in again and again.endswith("39 of 40 passed\n") and len(again) < len(log) / 2
+
+
+@pytest.mark.parametrize("skipped", [0, 3])
+def test_a_reference_never_passes_over_a_version_that_differs(skipped):
+    part = "".join(SETTINGS.splitlines(keepends=True)[skipped:])
+    versions = [("cat db.ini", SETTINGS), ("./tune", ""), ("cat db.ini", CHANGED), ("git stash", "")]
+    *_, last = results(*versions, (f"tail -n {13 - skipped} db.ini", part))
+    assert "option_number_5 = its value 5" in last and "same as in db.ini above" in last
+
+
+@pytest.mark.parametrize("command", ["pytest; git diff --stat", "pytest > log 2>&1; tail -50 log", "pytest -k head"])
+def test_errors_stay_whatever_else_the_command_mentions(command):
+    log = SETTINGS + "FAILED test_a\nmain.c: undefined reference to `f'\n" + SETTINGS.upper()
+    *_, again = results((command, log), ("sync", ""), (command, log))
+    assert "FAILED test_a\nmain.c: undefined reference" in again and len(again) < len(log)
+
+
+def test_a_files_own_numbers_are_not_taken_for_line_numbers():
+    old, new = ("".join(f"{start + n} widgets of the kind {n}\n" for n in range(15)) for start in (100, 105))
+    assert results(("cat stock.txt", old), ("./restock", ""), ("cat stock.txt", new))[2] == new
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (("read", {"path": "a.ini"}), ("get_config", {"environment": "prod"})),
+        (("shell", {"cmd": "cat a.ini", "workdir": "/dev"}), ("shell", {"cmd": "cat a.ini", "workdir": "/prod"})),
+        ("cat a.ini", "grep -v a.ini Makefile"),
+        ("cat a.ini", "cat Makefile a.ini"),
+    ],
+)
+def test_another_file_is_not_called_by_an_earlier_ones_name(first, second):
+    assert results((first, SETTINGS), (second, CHANGED))[1] == CHANGED
 
 
 def test_a_call_repeated_straight_after_a_reference_gets_the_whole_text():

@@ -71,7 +71,7 @@ def test_granite_calls_a_tool_unsteered_and_its_next_turn_is_warm(granite):
     assert json.loads(call.function.arguments) == {"command": "make start"}
     output = "waiting for the database\n" * 30 + "listening on port 4817\n"
     messages += [reply, {"role": "tool", "tool_call_id": call.id, "content": output}]
-    second = turn([*messages, {"role": "user", "content": "Which port did it say? Answer without a tool."}])
+    second = turn([*messages, {"role": "user", "content": "Which port is it listening on, by the output above?"}])
     report = second.model_extra["hotzone"]
     assert "4817" in second.choices[0].message.content
     assert report["turn"] == "warm" and report["prompt_tokens"] < report["original_tokens"]

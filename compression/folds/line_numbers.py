@@ -17,7 +17,7 @@ _SHORTEST_RUN = 12
 
 
 def _apply(lines: Lines, context: Context) -> Lines:
-    if not context.origin.numbers_lines:
+    if not context.origin.gutter:
         return lines
     result: Lines = []
     for is_numbered, run in runs(lines, lambda line: bool(_NUMBERED.match(line))):

@@ -12,6 +12,8 @@ _FEWEST_TIMES = 10  # a file that some program prints may well hold a few equal 
 
 
 def _apply(lines: Lines, context: Context) -> Lines:
+    if any(map(_MARKER.match, lines)):  # the inverse would expand a marker that is not ours, to any size
+        return lines
     result: Lines = []
     index = 0
     while index < len(lines):

@@ -25,7 +25,7 @@ def _indent(lines: Lines, context: Context, indent: str | None) -> Lines:
 
 
 def _unpad_numbers(lines: Lines, context: Context) -> Lines:
-    if not context.origin.numbers_lines:
+    if not context.origin.gutter:
         return lines
     return [line[padding.end() :] if (padding := _PADDED_NUMBER.match(line)) else line for line in lines]
 

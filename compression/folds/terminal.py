@@ -9,18 +9,22 @@ from hotzone.compression.lines import TROUBLE
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]|\x1b\[\?25[hl]")
 _RESET = r"\x1b\[(?:0|39)?m"
-# Word diffs set red words against green ones, and test runners show what differs in inverse video.
-_MEANINGFUL_COLOUR = re.compile(rf"\x1b\[31m[^\x1b]*{_RESET}\x1b\[32m|\x1b\[[79]m")
+# Word diffs set red words against green ones, test runners show what differs in inverse video, and a
+# status light has nothing but its colour.
+_MEANINGFUL_COLOUR = re.compile(rf"\x1b\[31m[^\x1b]*{_RESET}\x1b\[32m|\x1b\[[79]m|31m[●■•◆█]")
 _ASKS_FOR_WORD_DIFF = re.compile(r"--color-words|--word-diff|--color-moved")
 
 _RUBBED_OUT_SPINNER = re.compile(r"[-\\|/]\x08 \x08|[-\\|/]\x08(?=[-\\|/ ])")
-_PROGRESS = re.compile(r"\d ?%|\d ?/ ?\d|\d ?[kKMG]i?B\b|\dit\b|[⠁-⣿━█]")
-_WORD = re.compile(r"[^\W\d_]{4,}|[^\W\d_][\w-]*[./_]\w+")  # longer than units such as MiB, or a file's name
+_PROGRESS = re.compile(r"\d ?%|(?<![\d/])\d++ ?/ ?\d++(?!/)|\d ?[kKMG]i?B\b|\dit\b|[⠁-⣿━█]")
+_WORD = re.compile(r"[^\W\d_][\w.-]*+")
+_MEASURE = re.compile(r"(?<![\w.])[\d.?]++ ?(?:[kKMG]?i?B|it|[smh])?(?:/(?:s|it))?\b|\beta\b", re.IGNORECASE)
 
 
 def _without_colour(lines: Lines, context: Context) -> Lines:
-    text = "\n".join(lines)
-    if _MEANINGFUL_COLOUR.search(text) or _ASKS_FOR_WORD_DIFF.search(context.origin.command or ""):
+    text, command = "\n".join(lines), context.origin.command or ""
+    if context.origin.kind is Kind.EXCERPT and "color" not in command:  # the codes may be the file's own
+        return lines
+    if _MEANINGFUL_COLOUR.search(text) or _ASKS_FOR_WORD_DIFF.search(command):
         return lines
     return _COLOUR.sub("", text).split("\n")
 
@@ -39,7 +43,11 @@ def _final_state(line: str) -> str:
 
 def _replaces(later: str, state: str) -> bool:
     is_progress = _PROGRESS.search(state) and _PROGRESS.search(later) and not TROUBLE.search(state)
-    return bool(is_progress) and set(_WORD.findall(state)) <= set(_WORD.findall(later))
+    return bool(is_progress) and _words(state) <= _words(later)
+
+
+def _words(state: str) -> set[str]:
+    return set(_WORD.findall(_MEASURE.sub(" ", state)))
 
 
 COLOUR = Fold("colour", frozenset(Kind) - {Kind.FILE}, _without_colour, None)

@@ -2,7 +2,8 @@
 
 import json
 import shlex
-from contextlib import ExitStack
+import sys
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -55,20 +56,21 @@ def evaluate(
     """Measure whether compression makes a model answer or act worse."""
     import asyncio
 
-    from hotzone.compression.folds.catalogue import FOLDS
+    from hotzone.compression.folds.catalogue import DEFAULT_FOLDS, FOLDS
     from hotzone.server.measure.evaluation.respondents import LocalRespondent, RemoteRespondent
     from hotzone.server.measure.evaluation.scenes import KINDS, scenes
     from hotzone.server.measure.evaluation.summary import Summary, details
     from hotzone.server.measure.evaluation.trial import Trial
     from hotzone.server.measure.targets import Remote
 
-    with terminal.plain_errors(), ExitStack() as stack:
+    # A user's compressor may print, and that must not get into the JSON.
+    with terminal.plain_errors(), redirect_stdout(sys.stderr), ExitStack() as stack:
         policy = options.policy(fold, no_fold, compressor)
         options.check_plot(plot)
         modes = [mode for mode in Mode if mode is not Mode.OFF]
         _check_choice("--only", only, [*modes, *FOLDS])
         _check_choice("--kind", kind, list(KINDS))
-        names = only or [*modes, *(policy.folds if compressor else FOLDS.keys() - set(no_fold or ()))]
+        names = only or [*modes, *(policy.folds if compressor else FOLDS.keys() - (DEFAULT_FOLDS - policy.folds))]
         respondent: Respondent
         if url:
             remote = Remote(url, model, api_key)
@@ -99,6 +101,8 @@ def evaluate(
         flags = ["--compressor", compressor, *flags]
     if missing := [mode for mode in trial.modes if mode not in summary.modes]:
         terminal.say(f"Note: {url} is no hotzone server, so {' and '.join(missing)} could not be asked.", err=True)
+    elif url and any(mode.elides for mode in trial.modes):
+        terminal.say("Note: token and auto use the server's own folds or compressor, and not this command's.", err=True)
     if as_json:
         fields = {"model": name, "seed": seed, **asdict(summary), "flags": flags, "items": details(outcomes)}
         typer.echo(json.dumps(fields, indent=2))
@@ -124,6 +128,9 @@ def _print(summary: "Summary", model: str, flags: list[str]) -> None:
     for title, heading, rows in tables:
         if rows:
             terminal.print_table(title, [heading, *_HEADINGS], [[name, *_cells(row)] for name, row in rows.items()])
+    if not any(row.has_evidence for _, _, rows in tables for row in rows.values()):
+        terminal.say("Too few of the compared items were right in off for this run to recommend any flags.", bold=True)
+        return
     if summary.unsettled:
         terminal.say(f"These items do not settle {', '.join(summary.unsettled)}. More --items would narrow that.")
     if hurting := [name for name, row in summary.modes.items() if row.hurts]:

@@ -36,7 +36,8 @@ def policy(
     from hotzone.compression.policy import Policy
 
     function = None if compressor is None else _imported(compressor)
-    return Policy.choose(add=fold or (), remove=no_fold or (), compressor=function, kept_tools=keep_tool or ())
+    add, remove = ([name for names in flag or () for name in names.split(",")] for flag in (fold, no_fold))
+    return Policy.choose(add=add, remove=remove, compressor=function, kept_tools=keep_tool or ())
 
 
 def _imported(name: str) -> "Function":
@@ -55,7 +56,7 @@ def _imported(name: str) -> "Function":
 
 def check_plot(file: Path | None) -> None:
     """Before the slow part, so that its result is not lost."""
-    if file and (file.suffix.lower() not in (".png", ".svg", ".pdf") or not file.parent.is_dir()):
+    if file and (file.suffix.lower() not in (".png", ".svg", ".pdf") or file.is_dir() or not file.parent.is_dir()):
         raise ValueError(f"--plot needs a .png, .svg or .pdf file in a folder that exists, not {file}")
 
 

@@ -75,7 +75,7 @@ def question(request: str, answer: str, rivals: Collection[str] = ()) -> Item:
 
 
 def _mentions(text: str, value: str) -> bool:
-    return bool(re.search(rf"(?<![\w-])(?<!\d\.){re.escape(value)}(?![\w-]|[./]\w)", text))
+    return bool(re.search(rf"(?<![\w-])(?<!\d\.){re.escape(value)}(?![\w-]|\.\w)", text))
 
 
 def action(request: str, tool: str, expected: str, works: Callable[[dict[str, Any]], bool]) -> Item:

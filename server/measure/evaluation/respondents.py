@@ -66,11 +66,13 @@ class RemoteRespondent:
     async def answer(self, body: dict[str, Any]) -> Answer:
         await self._remote.model()  # so that looking up its name is not timed
         sent = time.perf_counter()
-        completion = await self._remote.post("/v1/chat/completions", body)
-        seconds = time.perf_counter() - sent
         try:
+            completion = await self._remote.post("/v1/chat/completions", body)
+            seconds = time.perf_counter() - sent
             (reply,) = read_conversation([completion["choices"][0]["message"]]).messages
             report, tokens = completion.get("hotzone"), completion["usage"]["prompt_tokens"]
-        except (LookupError, TypeError) as error:
+            if tokens < 1:
+                raise ValueError("it counted no tokens")
+        except (LookupError, TypeError, ValueError) as error:
             raise ConnectionError(f"{self._remote.url} did not answer with a chat completion and its usage") from error
         return Answer(reply, tokens, report["prefill_ms"] / 1000 if report else seconds, bool(report))

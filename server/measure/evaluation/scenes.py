@@ -5,9 +5,10 @@ import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from itertools import count, cycle, groupby
+from itertools import count, cycle, groupby, islice
 from pathlib import Path
 from posixpath import basename, dirname
+from typing import Any
 
 from hotzone.server.measure.evaluation.items import Item, Scene, action, edit_action, question, read_action
 from hotzone.server.measure.evaluation.project import FOLDERS, NOUNS, Function, Project, source_of
@@ -25,12 +26,10 @@ def _bash(scene: Scene, project: Project, command: str) -> None:
     scene.call("bash", {"command": command}, project.run(command))
 
 
-def _listing(project: Project, command: str, files: int, directories: int) -> tuple[Scene, list[str]]:
-    paths = project.paths(files, directories)
+def _listing(project: Project, command: str, paths: list[str], *, is_absolute: bool) -> tuple[Scene, list[str]]:
     for path in paths:
         project.write(path, "")
     scene = Scene("List the files of the project.", ("read",))
-    is_absolute = project.random.random() < 0.5
     _bash(scene, project, command.format(project.root if is_absolute else paths[0].partition("/")[0]))
     # An agent that lists by an absolute path may be working anywhere, so only a whole path is sure to work.
     root, paths = ("/", [f"{project.root}/{path}" for path in paths]) if is_absolute else (project.root, paths)
@@ -39,19 +38,25 @@ def _listing(project: Project, command: str, files: int, directories: int) -> tu
 
 
 def find(project: Project) -> Scene:
-    scene, paths = _listing(project, "find {} -name '*.py' | sort", files=24, directories=4)
+    scene, paths = _listing(
+        project, "find {} -name '*.py' | sort", project.paths(24, 4), is_absolute=project.random.random() < 0.5
+    )
     scene.items += [
-        question(f"What is the full path of {basename(path)}?", path) for path in project.random.sample(paths, 5)
+        question(f"What is the full path of {basename(path)}?", path, paths) for path in project.random.sample(paths, 5)
     ]
     return scene
 
 
 def ls(project: Project) -> Scene:
-    scene, paths = _listing(project, project.random.choice(["ls -R {}", "ls -RC {}"]), files=36, directories=3)
+    scene, paths = _listing(
+        project, project.random.choice(["ls -R {}", "ls -RC {}"]), project.paths(36, 4), is_absolute=True
+    )
     for path in project.random.sample(paths, 2):
         scene.items.append(question(f"Which directory is {basename(path)} in?", basename(dirname(path)), FOLDERS))
-    for directory, (first, *_) in groupby(paths, dirname):
-        scene.items.append(question(f"What is the first file listed under {directory}?", basename(first)))
+    for directory, (first, *_) in islice(groupby(paths, dirname), 3):
+        scene.items.append(
+            question(f"What is the first file listed under {directory}?", basename(first), [*map(basename, paths)])
+        )
     return scene
 
 
@@ -62,11 +67,7 @@ def grep(project: Project) -> Scene:
         own = (name for name in names if homes[name] == path)
         project.write(path, "".join("\n" * project.random.randint(2, 60) + f"def {name}(rows):\n" for name in own))
     scene = Scene("Find the project's functions.", ("read",))
-    _bash(scene, project, f"grep -n 'def ' $(find {paths[0].partition('/')[0]} -name '*.py' | sort)")
-    # The shell's sorting only makes the order the same on every machine. An agent would have asked like this.
-    output = scene.history[-1].content
-    scene.history.clear()
-    scene.call("bash", {"command": f"grep -rn 'def ' {paths[0].partition('/')[0]}"}, output)
+    _bash(scene, project, f"grep -rn 'def ' {paths[0].partition('/')[0]} | sort -t: -k1,1 -k2n")
     chosen, files = project.random.sample(names, 8), [basename(path) for path in paths]
     scene.items += [question(f"Which file defines {name}?", basename(homes[name]), files) for name in chosen[:4]]
     scene.items += [
@@ -90,9 +91,10 @@ def _about_code(project: Project, path: str, functions: list[Function], *, numbe
         for one in functions[: 3 if numbered else 5]
     ]
     if numbered:
+        every_number = [str(number) for number in range(1, text.count("\n") + 1)]
         for code in (f"def {functions[-1].name}", functions[-2].assignment):
             number = text[: text.index(code)].count("\n") + 1
-            items.append(question(f"On which line of {path} is `{code}` now?", str(number)))
+            items.append(question(f"On which line of {path} is `{code}` now?", str(number), every_number))
     return items + [_edit(project, path, text, one.assignment) for one in (functions[0], *functions[-2:])]
 
 
@@ -183,12 +185,11 @@ def similar_files(project: Project) -> Scene:
 def test_rerun(project: Project) -> Scene:
     """The tests run twice. In between, one failure is mended and another stays."""
     names = [f"test_{name}" for name in project.function_names(14)]
-    mended, failing, skipped, *passing = names
-    module, reason = f"tests.test_{project.random.choice(NOUNS)}", f"needs port {project.value()}"
-    actual = project.value()
+    mended, failing, skipped, *_ = names
+    module, port, actual = f"tests.test_{project.random.choice(NOUNS)}", str(project.value()), str(project.value())
     scene = Scene("Get the tests to pass.", ("bash", "run_test"))
     for bodies in ({mended: "self.fail()"}, {}):
-        bodies |= {failing: f"self.assertEqual({actual}, 0)", skipped: f"self.skipTest({reason!r})"}
+        bodies |= {failing: f"self.assertEqual({actual}, 0)", skipped: f"self.skipTest('needs port {port}')"}
         tests = "".join(f"    def {name}(self):\n        {bodies.get(name, 'pass')}\n" for name in names)
         project.write(f"{module.replace('.', '/')}.py", f"import unittest\nclass Suite(unittest.TestCase):\n{tests}")
         command = f"python -m unittest -v {module}"
@@ -203,18 +204,19 @@ def test_rerun(project: Project) -> Scene:
     scene.items += [
         question("Name the test that is still failing.", failing, names),
         question("Name the test that was skipped.", skipped, names),
-        question("Which port does the skipped test need?", reason.split()[-1]),
-        question("Which number was not equal to 0 in the last run?", str(actual)),
+        question("Which port does the skipped test need?", port, [actual]),
+        question("Which number was not equal to 0 in the last run?", actual, [port]),
         rerun("the test that failed in the last run", failing),
         rerun("the skipped test", skipped),
-        *(rerun(f"the test about {name.removeprefix('test_').replace('_', ' ')}", name) for name in passing[:2]),
+        rerun("the first test in the list", min(names)),
+        question("Name the last test in the list.", max(names), names),
     ]
     return scene
 
 
 def json_list(project: Project) -> Scene:
     chance = project.random
-    orders = [
+    orders: list[dict[str, Any]] = [
         {
             "order_id": f"ord_{chance.getrandbits(24):06x}",
             "customer": {"company": f"{noun.title()} Ltd", "postcode": str(project.value())},
@@ -226,7 +228,7 @@ def json_list(project: Project) -> Scene:
     ]
     scene = Scene("Show me the orders.", ("list_orders", "cancel_order"))
     scene.call("list_orders", {}, json.dumps({"orders": orders}, indent=chance.choice([None, 2])))
-    rows = [(one["order_id"], *one["customer"].values(), str(one["total"])) for one in json.loads(json.dumps(orders))]
+    rows = [(one["order_id"], *one["customer"].values(), str(one["total"])) for one in orders]
     numbers = [number for row in rows for number in row[2:]]
 
     def cancel(order: str, company: str) -> Item:

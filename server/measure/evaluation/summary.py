@@ -64,12 +64,16 @@ class Comparison:
         return 1 - self.prompt_tokens / self.prompt_tokens_off
 
     @property
+    def has_evidence(self) -> bool:
+        return self.right_off >= _FEWEST_RIGHT
+
+    @property
     def hurts(self) -> bool:
         return self.interval[1] < 0
 
     @property
     def is_harmless(self) -> bool:
-        return self.right_off >= _FEWEST_RIGHT and self.interval[0] > -_TOLERATED_LOSS and not self.hurts
+        return self.has_evidence and self.interval[0] > -_TOLERATED_LOSS and not self.hurts
 
 
 def paired_interval(items: int, lost: int, won: int) -> tuple[float, float]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hotzone.compression.conversation import Message
-from hotzone.compression.library import compress
+from hotzone.compression.library import Compressor
 from hotzone.compression.modes import Mode
 from hotzone.compression.policy import Policy
 from hotzone.server.measure.evaluation.items import Item, Scene
@@ -66,7 +66,10 @@ class Trial:
         messages, policy = scene.messages, self.policy
 
         def folded(mode: Mode, **options: Any) -> _Variant:
-            form = compress(messages, mode, self.respondent.count, policy.kept_tools, **options)
+            compressor = Compressor(self.respondent.count, policy.kept_tools, **options)
+            form = compressor(messages, mode)
+            if compressor.failures:  # its results would go out as they are, and so look harmless
+                raise ValueError("the compressor failed on a tool result, as the traceback above shows")
             return _Variant(form, Mode.OFF, json.dumps(form))
 
         own = {"folds": policy.folds, "compressor": policy.compressor}
