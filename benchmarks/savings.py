@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
-from hotzone.compression.folds.catalogue import DEFAULT_FOLDS, FOLDS
+from hotzone.compression.folds.catalogue import DEFAULT_FOLDS, FOLDS, SMALL_GRANITE_FOLDS
 from hotzone.compression.modes import Mode
 from hotzone.compression.openai_format import read_conversation
 from hotzone.compression.policy import Policy
@@ -43,7 +43,10 @@ def savings(title: str, sessions: list[Session], mode: Mode, folds: frozenset[st
     before, after = Counter[str](), Counter[str]()
     kept, facts, times = 0, 0, []
     for session in sessions:
-        preparer, recorded = Preparer(TEMPLATE, RecordStore(), mode, Policy(folds)), session.conversation.messages
+        preparer, recorded = (
+            Preparer(TEMPLATE, RecordStore(), mode, Policy.of_folds(folds)),
+            session.conversation.messages,
+        )
         for number, end in enumerate(session.turns(), 1):
             turn, seconds = prepared(preparer, session, end)
             times += [seconds] * (number > 1)
@@ -89,6 +92,7 @@ def large_results() -> None:
 recordings = [session for file in sys.argv[1:] for session in read_sessions(Path(file))]
 for one in Mode:
     savings(one, recordings, one, DEFAULT_FOLDS)
+savings("cache as for Granite 350M", recordings, Mode.CACHE, SMALL_GRANITE_FOLDS)
 savings("cache with every fold", recordings, Mode.CACHE, frozenset(FOLDS))
 for name in FOLDS:
     savings(f"{name} alone", recordings, Mode.CACHE, frozenset([name]))

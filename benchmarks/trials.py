@@ -23,9 +23,12 @@ import httpx
 import psutil
 import servers
 
-from hotzone.compression.folds.references import Earlier
-from hotzone.compression.pipeline import Level, Result, compress_result
-from hotzone.compression.router import Kind
+from hotzone.compression.conversation import Message, ToolCall
+from hotzone.compression.elisions.choice import Level
+from hotzone.compression.folds.catalogue import FOLDS
+from hotzone.compression.forms import Shown
+from hotzone.compression.pipeline import Result, compress_result
+from hotzone.compression.policy import Policy
 from hotzone.models.hub import locate
 from hotzone.server.chat.formats import format_of
 from hotzone.server.chat.parsing import ReplyParser, Syntax
@@ -203,16 +206,18 @@ async def growth(scratch: Path) -> bool:
         "<|tool_call>call:f",
     ]
 
-    def compressing(kind: Kind, level: Level, text: str) -> None:
-        (earlier := Earlier()).add("a.py", text)
-        assert not compress_result(Result(text, kind, level, 1, lambda: earlier), len).failed
+    def compressing(command: str, level: Level, text: str) -> None:
+        call, shown = ToolCall("", "bash", json.dumps({"command": command})), Shown()
+        shown.add(Message("tool", text), call, None)
+        assert not compress_result(Result(text, call, level, 2, shown.sources), Policy(added=FOLDS), len).failed
 
     def parsing(sign: str, text: str) -> None:
         parser = ReplyParser(Syntax((), None, False, format_of(sign), {}))
         for start in range(0, len(text), 5):
             parser.feed(text[start : start + 5])
 
-    works = [partial(compressing, kind, level) for kind in Kind for level in (Level.FOLDED, Level.STALE)]
+    commands = ["cat -n a.py", "grep --color x a.py", "ls -R", "curl api", "make"]
+    works = [partial(compressing, command, level) for command in commands for level in (Level.FOLDED, Level.STALE)]
     signs = ["<function=", "<|tool_call>call:", "[ARGS]", "[TOOL_CALLS]", '<tool_call>\n{"', '"parameters": {']
     works += [partial(parsing, sign) for sign in signs]
     rng, worst = random.Random(0), (0.0, "")

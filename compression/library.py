@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from hotzone.compression.modes import Mode
@@ -31,8 +32,8 @@ class Compressor:
         compressor: OwnCompressor | None = None,
     ) -> None:
         """`folds` names all the folds to use, in place of the default ones."""
-        chosen = Policy.choose(compressor=compressor).folds if folds is None else frozenset(folds)
-        self._engine = SessionEngine(count_tokens, Policy(chosen, compressor, frozenset(keep_tools)))
+        policy = Policy() if folds is None else Policy.of_folds(folds)
+        self._engine = SessionEngine(count_tokens, replace(policy, compressor=compressor, kept_tools=set(keep_tools)))
         self._records = RecordStore().of()
         self.failures = 0
         """How many results were left as sent because a compressor raised an error, which was logged."""

@@ -11,7 +11,7 @@ from hotzone.compression.elisions.choice import Level, lines_to_keep
 from hotzone.compression.elisions.marker import OMITTED, omit
 from hotzone.compression.folds.catalogue import AFTER_ELISION, BEFORE_ELISION
 from hotzone.compression.folds.fold import Context, Fold, Lines
-from hotzone.compression.folds.references import REFERENCES
+from hotzone.compression.folds.references import REREADS, RERUNS
 from hotzone.compression.policy import Policy
 from hotzone.compression.sources import Sources
 from hotzone.compression.wrapper import Wrapper, unwrap
@@ -38,7 +38,7 @@ class Form(NamedTuple):
 
     @property
     def refers(self) -> bool:
-        return REFERENCES.name in self.folds
+        return REREADS.name in self.folds or RERUNS.name in self.folds
 
     @property
     def size(self) -> int:

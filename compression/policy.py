@@ -15,28 +15,32 @@ OwnCompressor: TypeAlias = Callable[..., str]
 
 @dataclass(frozen=True)
 class Policy:
-    folds: frozenset[str] = DEFAULT_FOLDS
+    added: Collection[str] = ()
+    removed: Collection[str] = ()
     compressor: OwnCompressor | None = None
-    kept_tools: frozenset[str] = frozenset()
+    kept_tools: Collection[str] = ()
+    model_folds: frozenset[str] = DEFAULT_FOLDS
+    """The default folds for the model that will read the results."""
 
     def __post_init__(self) -> None:
-        _check_names(self.folds)
+        if unknown := {*self.added, *self.removed} - FOLDS.keys():
+            raise ValueError(f"there is no fold named {min(unknown)!r}; the folds are {', '.join(FOLDS)}")
+        if both := set(self.added) & set(self.removed):
+            raise ValueError(f"the fold {min(both)!r} is switched both on and off")
 
     @classmethod
-    def choose(
-        cls,
-        *,
-        add: Collection[str] = (),
-        remove: Collection[str] = (),
-        compressor: OwnCompressor | None = None,
-        kept_tools: Collection[str] = (),
-    ) -> Self:
-        """The default folds with some added and removed. A user's compressor takes the place of the default ones."""
-        _check_names([*add, *remove])
-        if both := set(add) & set(remove):
-            raise ValueError(f"the fold {min(both)!r} is switched both on and off")
-        start = frozenset() if compressor else DEFAULT_FOLDS
-        return cls(start.union(add).difference(remove), compressor, frozenset(kept_tools))
+    def of_folds(cls, folds: Collection[str]) -> Self:
+        """Just these folds, whatever the defaults are."""
+        return cls(added=folds, removed=FOLDS.keys() - set(folds))
+
+    @property
+    def default_folds(self) -> frozenset[str]:
+        """A user's compressor takes their place."""
+        return frozenset() if self.compressor else self.model_folds
+
+    @cached_property
+    def folds(self) -> frozenset[str]:
+        return self.default_folds.union(self.added).difference(self.removed)
 
     def run_compressor(self, text: str, call: ToolCall | None) -> str:
         if self.compressor is None:
@@ -49,8 +53,3 @@ class Policy:
     @cached_property
     def _wants_call(self) -> bool:
         return bool(self.compressor and "call" in inspect.signature(self.compressor).parameters)
-
-
-def _check_names(names: Collection[str]) -> None:
-    if unknown := set(names) - FOLDS.keys():
-        raise ValueError(f"there is no fold named {min(unknown)!r}; the folds are {', '.join(FOLDS)}")

@@ -98,7 +98,7 @@ def test_folds_are_switched_only_on_evidence():
         runs = {name: Run([said("x" * (n < count)) for n in range(200)], 100, 1.0) for name, count in right.items()}
         return Summary.of([Outcome("find", items, runs)], Policy())
 
-    found = summary(off=150, cache=120, json=120, references=147, paths=150, repeats=151)
+    found = summary(off=150, cache=120, json=120, rereads=147, paths=150, repeats=151)
     assert found.flags == ["--no-fold", "json", "--fold", "paths"]
     assert (found.folds["json"].lost, found.folds["json"].difference) == (30, -15)
     assert summary(off=150, cache=120, json=149).flags == ["--compression", "off"]
@@ -107,8 +107,8 @@ def test_folds_are_switched_only_on_evidence():
 
 
 def test_a_run_ends_with_the_flags_that_suit_the_model(granite):
-    output = evaluate("--url", granite.url, "--kind", "terminal", "--items", 16, "--only", "cache", "--no-fold", "json")
-    assert output.stdout.endswith("Flags for this model: --no-fold json\n")
+    output = evaluate("--url", granite.url, "--kind", "terminal", "--items", 16, "--only", "cache", "--no-fold", "root")
+    assert output.stdout.endswith("Flags for this model: --no-fold root\n")
 
 
 def test_the_default_model_answers_and_acts_through_the_default_folds(granite):

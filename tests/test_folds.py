@@ -36,7 +36,7 @@ def round_trip(messages, folds=INVERTIBLE):
     """Restores each result from the compressed conversation and the layouts alone. Counts the folds that were used."""
     sent, shown, used = read_conversation(messages), Shown(), Counter()
     levels = [1] * len(messages)
-    compressed = compress_to_levels(sent, levels, policy=Policy(folds), records=RecordStore().of(), count=size)
+    compressed = compress_to_levels(sent, levels, policy=Policy.of_folds(folds), records=RecordStore().of(), count=size)
     assert not compressed.failures
     for index, (message, call) in enumerate(with_calls(compressed.conversation.messages)):
         text = message.content
@@ -126,7 +126,7 @@ def test_real_commands_output_is_restored_to_the_byte():
     reads = [run(f"{program} compression/session.py") for program in ("cat -n", "nl -ba", "sed -n 20,90p")]
     listings = [run(f"ls -R {flags} {ROOT}/server") for flags in ("", "-C -w80", "-C -w120 -T0")]
     used = round_trip(agent_session(*reads, *listings, run("find server -name '*.py' | sort")))
-    assert used["directories"] == 3 and used["references"] == 2
+    assert used["directories"] == 3 and used["rereads"] == 2
     for _, scene in scenes(seed=0, items=176):
         used += round_trip(scene.messages)
     assert used.keys() == INVERTIBLE
@@ -359,11 +359,11 @@ def test_a_fold_that_saves_no_tokens_is_not_used():
 
 
 def test_folds_are_chosen_by_name():
-    assert Policy.choose(add=["paths"], remove=["json"]).folds == DEFAULT_FOLDS - {"json"} | {"paths"}
+    assert Policy(added=["paths"], removed=["json"]).folds == DEFAULT_FOLDS - {"json"} | {"paths"}
     with pytest.raises(ValueError, match="no fold named 'jsn'; the folds are colour, "):
-        Policy.choose(remove=["jsn"])
+        Policy(removed=["jsn"])
     with pytest.raises(ValueError, match="both on and off"):
-        Policy.choose(add=["json"], remove=["json"])
+        Policy(added=["json"], removed=["json"])
 
 
 def test_a_users_compressor_takes_the_place_of_the_default_folds():

@@ -6,11 +6,14 @@ import os
 import pytest
 from transformers import AutoTokenizer
 
+from hotzone.compression.folds.catalogue import DEFAULT_FOLDS
 from hotzone.compression.openai_format import read_conversation
+from hotzone.compression.policy import Policy
 from hotzone.models.config import ModelConfig
 from hotzone.models.errors import ModelError
 from hotzone.models.hub import locate
 from hotzone.models.tokenizer import load_tokenizer
+from hotzone.server.chat.preparation import for_model
 from hotzone.server.chat.template import ChatTemplate
 from hotzone.server.engine.loading import load
 from hotzone.server.engine.request import Request, Sampling
@@ -75,6 +78,14 @@ def test_granite_calls_a_tool_unsteered_and_its_next_turn_is_warm(granite):
     report = second.model_extra["hotzone"]
     assert "4817" in second.choices[0].message.content
     assert report["turn"] == "warm" and report["prompt_tokens"] < report["original_tokens"]
+
+
+def test_the_default_folds_follow_the_model(granite):
+    (served,) = granite.http.get("/v1/models").json()["data"]
+    assert {"json", "rereads"}.isdisjoint(served["default_folds"]) and "gutters" in served["default_folds"]
+    small, large = (ModelConfig.read(locate(model, weights=False)) for model in (DEFAULT_MODEL, SMOLLM3))
+    assert for_model(Policy(added=["json"]), small).folds == {*served["default_folds"], "json"}
+    assert for_model(Policy(), large).folds == DEFAULT_FOLDS
 
 
 def test_granite_without_rope(tmp_path):

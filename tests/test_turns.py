@@ -90,7 +90,7 @@ def test_a_template_that_drops_reasoning_is_named(quick_engine):
 def test_other_folds_after_a_restart_are_named(chat):
     exchanges = [("cat -n a.py", numbered(source_file(9))), ("pwd", "/")]
     report(chat, agent_session(exchanges[0]))
-    restarted = Chat(chat.engine, real_template("qwen2_5"), policy=Policy.choose(add=["gutters"]))
+    restarted = Chat(chat.engine, real_template("qwen2_5"), policy=Policy(added=["gutters"]))
     for record in chat.memory.records.all():
         if record.key[0] != "form":  # forms are never stored
             restarted.memory.records.put(record)

@@ -2,15 +2,17 @@
 
 from hotzone.compression.folds.line_numbers import LINE_NUMBERS
 from hotzone.compression.folds.listings import DIRECTORIES, PATHS, ROOT
-from hotzone.compression.folds.references import REFERENCES
+from hotzone.compression.folds.references import REREADS, RERUNS
 from hotzone.compression.folds.repeats import REPEATS
 from hotzone.compression.folds.spacing import GUTTERS, JSON
 from hotzone.compression.folds.terminal import COLOUR, PROGRESS
 
 BEFORE_ELISION = (COLOUR, PROGRESS, JSON)
 """These settle what a result's lines are, so they come before any line is dropped."""
-AFTER_ELISION = (REPEATS, DIRECTORIES, ROOT, GUTTERS, REFERENCES, PATHS, LINE_NUMBERS)
+AFTER_ELISION = (REPEATS, DIRECTORIES, ROOT, GUTTERS, REREADS, RERUNS, PATHS, LINE_NUMBERS)
 
 FOLDS = {fold.name: fold for fold in (*BEFORE_ELISION, *AFTER_ELISION)}
 DEFAULT_FOLDS = frozenset(FOLDS) - {GUTTERS.name, PATHS.name, LINE_NUMBERS.name}
-"""Those that real models read as well as the original. docs/compression.md has the measurements."""
+"""Those that a model of a few billion parameters reads as well as the original; see docs/evaluation.md."""
+SMALL_GRANITE_FOLDS = DEFAULT_FOLDS - {JSON.name, REREADS.name} | {GUTTERS.name}
+"""Granite 350M misreads minified JSON, and cannot quote a line through a reference. It misses line numbers anyway."""

@@ -88,4 +88,6 @@ def _invert(lines: Lines, context: Context, layout: None) -> Lines:
     return result
 
 
-REFERENCES = Fold("references", frozenset(Kind), _apply, _invert)
+# They are two folds because a model may follow the one and not the other: only a file's lines have to be quoted.
+REREADS = Fold("rereads", frozenset({Kind.FILE, Kind.EXCERPT}), _apply, _invert)
+RERUNS = Fold("reruns", frozenset(Kind) - REREADS.kinds, _apply, _invert)

@@ -35,7 +35,8 @@ class DetokenizeBody(Body):
 @router.get("/v1/models")
 async def models(server: ThisServer) -> Json:
     model = {"id": server.model_name, "object": "model", "created": _STARTED, "owned_by": "hotzone"}
-    return {"object": "list", "data": [{**model, "max_model_len": server.engine.context}]}
+    own = {"max_model_len": server.engine.context, "default_folds": sorted(server.chat.policy.model_folds)}
+    return {"object": "list", "data": [model | own]}
 
 
 @router.post("/tokenize")

@@ -5,10 +5,13 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from hotzone.compression.conversation import Conversation, digest
+from hotzone.compression.folds.catalogue import SMALL_GRANITE_FOLDS
 from hotzone.compression.modes import Mode
 from hotzone.compression.policy import Policy
 from hotzone.compression.records import RecordStore
 from hotzone.compression.session import Cache, SessionEngine, Size
+from hotzone.models.config import ModelConfig
+from hotzone.models.footprint import Footprint
 from hotzone.server.chat import history, replies, retrieval
 from hotzone.server.chat.prompts import Prompter
 from hotzone.server.chat.template import ChatTemplate
@@ -16,6 +19,14 @@ from hotzone.server.chat.tools import as_first_seen
 from hotzone.server.chat.turn import ChatRequest, Turn
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import ContextOverflowError, RequestError
+
+_SMALL_MODEL = 10**9  # parameters
+
+
+def for_model(policy: Policy, config: ModelConfig) -> Policy:
+    """Models differ in what they can read. Where `hotzone eval` has shown that of a model, its defaults follow."""
+    is_small_granite = config.family.name == "Granite" and Footprint.of(config).parameters < _SMALL_MODEL
+    return replace(policy, model_folds=SMALL_GRANITE_FOLDS) if is_small_granite else policy
 
 
 class Preparer:

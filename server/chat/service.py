@@ -15,7 +15,7 @@ from hotzone.compression.policy import Policy
 from hotzone.server.chat import history, replies
 from hotzone.server.chat.events import Event, Reported
 from hotzone.server.chat.memory import Memory
-from hotzone.server.chat.preparation import Preparer
+from hotzone.server.chat.preparation import Preparer, for_model
 from hotzone.server.chat.replying import Reply, Voice
 from hotzone.server.chat.report import Report, report
 from hotzone.server.chat.template import ChatTemplate
@@ -39,13 +39,12 @@ class Chat:
     ) -> None:
         self.engine = engine
         self.template = ChatTemplate(engine.tokenizer, template)
+        self.policy = for_model(policy or Policy(), engine.core.runner.model.config)
         self.memory = Memory(engine)
         self.observers: list[Callable[[Finished], None]] = []
         """Each is called, off the event loop, before a turn's last event."""
         self._voice = Voice(engine, self.template)
-        self.preparer = Preparer(
-            self.template, self.memory.records, mode, policy or Policy(), engine, self._voice.end_tokens
-        )
+        self.preparer = Preparer(self.template, self.memory.records, mode, self.policy, engine, self._voice.end_tokens)
         self.prepare = self.preparer.prepare
 
     def run(self, turn: Turn) -> AsyncGenerator[Event, None]:

@@ -1,6 +1,7 @@
 """`hotzone context`."""
 
 import json
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -35,15 +36,21 @@ def context(
 
         from hotzone.compression.records import RecordStore
         from hotzone.models.config import ModelConfig
+        from hotzone.models.errors import ModelError
         from hotzone.models.hub import locate
         from hotzone.models.tokenizer import TokenBytes, load_tokenizer
         from hotzone.server.chat.breakdown import Contents, breakdown
         from hotzone.server.chat.comparison import in_turn
-        from hotzone.server.chat.preparation import Preparer
+        from hotzone.server.chat.preparation import Preparer, for_model
         from hotzone.server.chat.template import ChatTemplate
 
         folder = locate(model, weights=False)
-        tokenizer, window = load_tokenizer(folder), max_model_len or ModelConfig.read(folder).context
+        tokenizer, window = load_tokenizer(folder), max_model_len
+        # With the window given, the tokenizer of a model that cannot be served is enough.
+        with suppress(ModelError) if window else nullcontext():
+            config = ModelConfig.read(folder)
+            policy, window = for_model(policy, config), window or config.context
+        assert window
         template = ChatTemplate(tokenizer, options.read_template(chat_template))
         preparer, comparisons = Preparer(template, RecordStore(), compression, policy), []
         for number, (turn, comparison) in enumerate(in_turn(requests, preparer, TokenBytes(tokenizer))):

@@ -4,7 +4,7 @@ import json
 import shlex
 import sys
 from contextlib import ExitStack, redirect_stdout
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -56,7 +56,7 @@ def evaluate(
     """Measure whether compression makes a model answer or act worse."""
     import asyncio
 
-    from hotzone.compression.folds.catalogue import DEFAULT_FOLDS, FOLDS
+    from hotzone.compression.folds.catalogue import FOLDS
     from hotzone.server.measure.evaluation.respondents import LocalRespondent, RemoteRespondent
     from hotzone.server.measure.evaluation.scenes import KINDS, scenes
     from hotzone.server.measure.evaluation.summary import Summary, details
@@ -70,11 +70,12 @@ def evaluate(
         modes = [mode for mode in Mode if mode is not Mode.OFF]
         _check_choice("--only", only, [*modes, *FOLDS])
         _check_choice("--kind", kind, list(KINDS))
-        names = only or [*modes, *(policy.folds if compressor else FOLDS.keys() - (DEFAULT_FOLDS - policy.folds))]
         respondent: Respondent
         if url:
-            remote = Remote(url, model, api_key)
-            respondent = RemoteRespondent(remote)
+            # A client belongs to one event loop, so this first request gets one of its own.
+            served = asyncio.run(Remote(url, model, api_key).describe())
+            name, respondent = model or served["id"], RemoteRespondent(Remote(url, model or served["id"], api_key))
+            policy = replace(policy, model_folds=frozenset(served.get("default_folds", policy.model_folds)))
         else:
             from hotzone.server.chat.service import Chat
             from hotzone.server.engine.engine import Engine
@@ -83,17 +84,18 @@ def evaluate(
                 model or DEFAULT_MODEL, device, dtype, kv_cache_memory=kv_cache_memory, quantization=quantization
             )
             engine = stack.enter_context(Engine(settings))
-            respondent = LocalRespondent(Chat(engine, options.read_template(chat_template), policy=policy))
+            chat = Chat(engine, options.read_template(chat_template), policy=policy)
+            name, respondent, policy = settings.model, LocalRespondent(chat), chat.policy
+        names = only or [*modes, *(policy.folds if compressor else FOLDS.keys() - set(policy.removed))]
         trial = Trial(
             respondent,
             policy,
             modes=[mode for mode in modes if mode in names],
-            folds=[name for name in FOLDS if name in names],
+            folds=[one for one in FOLDS if one in names],
             thinking=think,
         )
         with terminal.progress("Asking", items) as advance:
             outcomes = asyncio.run(trial.run(scenes(seed, items, dict.fromkeys(kind or KINDS)), advance))
-        name = asyncio.run(remote.model()) if url else settings.model
 
     summary = Summary.of(outcomes, policy)
     flags = summary.flags

@@ -37,7 +37,7 @@ def policy(
 
     function = None if compressor is None else _imported(compressor)
     add, remove = ([name for names in flag or () for name in names.split(",")] for flag in (fold, no_fold))
-    return Policy.choose(add=add, remove=remove, compressor=function, kept_tools=keep_tool or ())
+    return Policy(added=add, removed=remove, compressor=function, kept_tools=keep_tool or ())
 
 
 def _imported(name: str) -> "Function":

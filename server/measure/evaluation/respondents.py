@@ -64,7 +64,6 @@ class RemoteRespondent:
         return rough_count(text)
 
     async def answer(self, body: dict[str, Any]) -> Answer:
-        await self._remote.model()  # so that looking up its name is not timed
         sent = time.perf_counter()
         try:
             completion = await self._remote.post("/v1/chat/completions", body)

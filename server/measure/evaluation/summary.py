@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hotzone.compression.folds.catalogue import DEFAULT_FOLDS, FOLDS
+from hotzone.compression.folds.catalogue import FOLDS
 from hotzone.compression.modes import Mode
 from hotzone.compression.openai_format import write_message
 from hotzone.compression.policy import Policy
@@ -117,8 +117,9 @@ def _flags(modes: dict[str, Comparison], folds: dict[str, Comparison], policy: P
     if Mode.CACHE in modes and modes[Mode.CACHE].hurts and not hurting & policy.folds:
         return ["--compression", "off"]
     chosen = policy.folds - hurting | {name for name, fold in folds.items() if fold.is_harmless}
-    start = frozenset() if policy.compressor else DEFAULT_FOLDS
-    switches = [("--fold" if name in chosen else "--no-fold", name) for name in FOLDS if name in chosen ^ start]
+    switches = [
+        ("--fold" if name in chosen else "--no-fold", name) for name in FOLDS if name in chosen ^ policy.default_folds
+    ]
     return [word for switch in switches for word in switch]
 
 
