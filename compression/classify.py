@@ -65,10 +65,8 @@ _NUMBERING_TOOLS = _words("Read Edit MultiEdit open str_replace_editor str_repla
 _OPEN_FILE_TOOLS = _words("edit insert goto scroll_up scroll_down")
 
 # Programs.
-_READERS = _words("cat sed nl head tail bat less more awk tac type get-content apply_patch") | {
-    "git show",
-    "git cat-file",
-}
+_READERS = _words("cat sed nl head tail bat less more awk tac type get-content apply_patch")
+_READERS |= {"git show", "git cat-file"}
 _SEARCHERS = _words("grep egrep fgrep rg ag ack diff") | {"git grep", "git diff", "git blame"}
 _REFORMATTERS = _words("cut paste column sort uniq jq yq")
 _TAKE_A_PATTERN = _words("sed awk grep egrep fgrep rg ag ack")
@@ -147,9 +145,8 @@ def _argument(call: ToolCall, keys: tuple[str, ...]) -> str | None:
 def _of_command(command: str, directory: str) -> Origin:
     changes = bool(_WRITES.search(command))
     if written := _WRITTEN_FILE.search(command.partition("\n")[0]):
-        return Origin(
-            Kind.FILE, posixpath.normpath(posixpath.join(directory, written[1])), changes=True, command=command
-        )
+        path = posixpath.normpath(posixpath.join(directory, written[1]))
+        return Origin(Kind.FILE, path, changes=True, command=command)
     try:
         parts = [part for part in pipelines(command, directory) if program_of(part.stages[0]) not in _SILENT]
     except ValueError:

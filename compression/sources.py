@@ -43,6 +43,9 @@ class Sources:
                 self._files[name] = {path: Subject() for path in self._files[name]}
 
     def file_of(self, origin: Origin) -> str | None:
+        """The file that a result shows. A command that writes a file shows only what its other programs print."""
+        if origin.command and origin.changes:
+            return None
         return self._open_file if origin.uses_open_file else origin.file
 
     def add_result(self, origin: Origin, text: str, *, refers: bool) -> None:

@@ -281,6 +281,7 @@ def test_a_files_own_numbers_are_not_taken_for_line_numbers():
         (("shell", {"cmd": "cat a.ini", "workdir": "/dev"}), ("shell", {"cmd": "cat a.ini", "workdir": "/prod"})),
         ("cat a.ini", "grep -v a.ini Makefile"),
         ("cat a.ini", "cat Makefile a.ini"),
+        ("cat a.ini", "cat > a.ini <<'END'\nx\nEND\n./show"),
     ],
 )
 def test_another_file_is_not_called_by_an_earlier_ones_name(first, second):

@@ -29,6 +29,14 @@ def test_version_1(tmp_path):
     assert turn.prompter.ours
 
 
+def test_the_default_model_leaves_another_models_directory_whole(tmp_path, caplog):
+    cache = shutil.copytree(STORED / "cache", tmp_path / "cache")
+    before = sorted(cache.rglob("*.safetensors"))
+    with Engine(EngineSettings(kv_cache_memory=2**24, cache_dir=cache)) as engine:
+        take_turn(Chat(engine), ASK)
+    assert sorted(cache.rglob("*.safetensors")) == before and "another model's cache" in caplog.text
+
+
 if __name__ == "__main__":  # how the files were made
     with start(STORED / "cache") as first, Steering(first.core, lambda prompt: list(b"Hi.")):
         take_turn(Chat(first), ASK, TOOLS, sampling=Sampling(max_tokens=3))

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +50,13 @@ class CacheDirectory:
             (path / name).mkdir(mode=0o700, exist_ok=True)
             for leftover in (path / name).glob(f"*{_UNFINISHED}"):
                 leftover.unlink()
+
+    def model(self) -> str | None:
+        """Whose files it holds. They are all one model's, so the first that can be read tells."""
+        for file in (file for name in _FOLDERS for file in (self.path / name).glob(f"*{SUFFIX}")):
+            with suppress(OSError):
+                return read(file, header_only=True)[0].get("model")
+        return None
 
     def close(self) -> None:
         os.close(self._lock)

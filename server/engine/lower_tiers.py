@@ -15,7 +15,7 @@ from hotzone.server.engine.disk_tier import Disk, DiskTier
 from hotzone.server.engine.host_tier import HostTier
 from hotzone.server.engine.memory import free_bytes
 from hotzone.server.engine.runner import Runner
-from hotzone.server.engine.settings import EngineSettings
+from hotzone.server.engine.settings import DEFAULT_MODEL, EngineSettings
 from hotzone.server.sizes import GIB, format_size
 
 log = logging.getLogger("hotzone")
@@ -36,10 +36,16 @@ def claim_directory(settings: EngineSettings, model: Decoder) -> Disk | None:
             raise ModelError(f"cannot use --cache-dir {settings.cache_dir}: {error.strerror}") from error
         log.warning("The disk of %s is full, so no cache is kept there", settings.cache_dir)
         return None
+    identity = hashlib.sha256(model.identity.encode()).hexdigest()
+    # The default model is one that the user may never have chosen, so it must not cost them another's cache.
+    if settings.model == DEFAULT_MODEL and directory.model() not in (None, identity):
+        log.warning("%s holds another model's cache, so it is left alone and no cache is kept on disk", directory.path)
+        directory.close()
+        return None
     for kind in _FOLDERS.keys() - model.states.keys():  # only another model can have left these
         for file in (directory.path / _FOLDERS[kind]).glob(f"*{files.SUFFIX}"):
             files.remove(file)
-    return Disk(directory, settings.disk_cache_size, hashlib.sha256(model.identity.encode()).hexdigest())
+    return Disk(directory, settings.disk_cache_size, identity)
 
 
 def lower_tiers(settings: EngineSettings, runner: Runner, disk: Disk | None) -> dict[Kind, list[Tier]]:
