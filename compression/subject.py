@@ -26,7 +26,7 @@ class Line(NamedTuple):
     width: int = 0
     """To which the number is padded."""
     lead: str = ""
-    """The separator after the number, or a diff's plus sign."""
+    """The separator after the number."""
     ending: str = ""
 
     @classmethod

@@ -227,17 +227,11 @@ def test_a_change_that_did_not_take_effect_is_in_plain_sight(change):
     assert "option_number_5 = its value 5" in again
 
 
-def test_a_diff_hides_only_added_lines_and_says_so():
+def test_a_diff_stays_whole():
     text = source_file(4)
     removed, added = ("".join(sign + line for line in text.splitlines(keepends=True)) for sign in "-+")
-    change = f"+++ b/a.py\n@@ -1,24 +1,24 @@\n{removed}{added}"
-    _, form = results(("cat a.py", text), ("git diff", change))
-    assert removed in form and "\n+def step_0(values, weights):\n[22 added lines same as in a.py above]\n" in form
-    write = (("write", {"path": "/repo/a.py", "content": text}), "ok")
-    assert (
-        "added lines same as in a.py above]"
-        in results(write, ("git diff", f"+++ b/a.py\n@@ -0,0 +1,24 @@\n{added}"))[1]
-    )
+    diff = ("git diff", f"+++ b/a.py\n@@ -1,24 +1,24 @@\n{removed}{added}")
+    assert results(("cat a.py", text), diff, ("sync", ""), diff)[1::2] == [diff[1]] * 2
 
 
 def test_a_reread_keeps_its_differences_and_the_numbers_of_definitions_that_moved():

@@ -1,7 +1,7 @@
 """Lines that the prompt already shows: a file that is read again, the echo of an edit, a command that is run again."""
 
 import re
-from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from hotzone.compression.classify import HUNK, Kind
@@ -9,35 +9,25 @@ from hotzone.compression.folds.fold import Context, Fold, Lines
 from hotzone.compression.lines import DEFINITION, TROUBLE
 from hotzone.compression.subject import REFERENCE, Line, Subject
 
-_FILE_HEADER = re.compile(r"\+\+\+ b/(\S+)\r?")
 _STACK_FRAME = re.compile(r'\s*File "|Traceback ')  # the error that ends a traceback stays, and that is enough
 _FEWEST_LINES = 2
 
 
 class _Target(NamedTuple):
-    """The earlier text that a line may refer to."""
+    """The earlier text that a result may refer to."""
 
     name: str
     subject: Subject
     is_file: bool = True
 
 
-def _targets(lines: Lines, context: Context) -> Iterator[tuple[Line, _Target | None]]:
-    """Each line taken apart, with its target. In a diff only added lines have one, so no deletion is ever hidden."""
+def _target(context: Context) -> _Target | None:
     assert context.sources
-    origin, sources, target = context.origin, context.sources(), None
-    if origin.kind is Kind.EXCERPT and any(map(HUNK.match, lines)):
-        for line in (Line.of(one, None) for one in lines):
-            if line.text.startswith("+++ "):
-                found = (header := _FILE_HEADER.fullmatch(line.text)) and sources.of_file(header[1])
-                target = _Target(*found) if found else None
-            yield (line._replace(text=line.text[1:], lead="+"), target) if line.text[:1] == "+" else (line, None)
-        return
+    origin, sources = context.origin, context.sources()
     if file := sources.file_of(origin):
-        target = (found := sources.of_file(file)) and _Target(*found)
-    elif origin.command and (subject := sources.of_command(origin.command)):
-        target = _Target("the output of this command", subject, is_file=False)
-    yield from ((Line.of(line, origin.gutter), target) for line in lines)
+        return (found := sources.of_file(file)) and _Target(*found)
+    subject = sources.of_command(origin.command) if origin.command else None
+    return subject and _Target("the output of this command", subject, is_file=False)
 
 
 def _must_stay(text: str, target: _Target, has_moved: bool) -> bool:
@@ -47,27 +37,23 @@ def _must_stay(text: str, target: _Target, has_moved: bool) -> bool:
 
 
 def _marker(anchor: Line, count: int, target: _Target) -> str:
-    if anchor.number is None:
-        span = f"{count} added lines" if anchor.lead == "+" else f"{count} lines"
-    else:
-        span = f"lines {anchor.number + 1}-{anchor.number + count}"
+    span = f"{count} lines" if anchor.number is None else f"lines {anchor.number + 1}-{anchor.number + count}"
     return f"[{span} same as in {target.name} above]{anchor.ending}"
 
 
 def _apply(lines: Lines, context: Context) -> Lines:
-    if not context.sources or len(lines) < _FEWEST_LINES + 2 or any(map(REFERENCE.match, lines)):
+    # A diff stays whole: a reference would hide what was deleted, and models misread one among the added lines.
+    if not context.sources or len(lines) < _FEWEST_LINES + 2 or any(map(HUNK.match, lines)):
         return lines
-    parted = list(_targets(lines, context))
+    if any(map(REFERENCE.match, lines)) or not (target := _target(context)):
+        return lines
+    parted = [Line.of(line, context.origin.gutter) for line in lines]
     # The last line always stays, because it is often the verdict.
-    staying = {len(lines) - 1, len(lines) - 1 - (not lines[-1])}
-    if whole := parted[0][1]:
-        staying |= whole.subject.surviving([line for line, _ in parted])
+    staying = {len(lines) - 1, len(lines) - 1 - (not lines[-1])} | target.subject.surviving(parted)
     result, index = [], 0
     while index < len(lines):
         result.append(lines[index])
-        (anchor, target), index = parted[index], index + 1
-        if not target:
-            continue
+        anchor, index = parted[index], index + 1
         count, following = 0, target.subject.following(anchor)
         has_moved = target.subject.has_moved(anchor)
         for place, text in zip(range(index, len(lines)), following, strict=False):
@@ -81,10 +67,12 @@ def _apply(lines: Lines, context: Context) -> Lines:
 
 
 def _invert(lines: Lines, context: Context, layout: None) -> Lines:
-    result = lines[:1]
-    for (anchor, target), line in zip(_targets(lines, context), lines[1:], strict=False):
-        reference = REFERENCE.match(line)
-        result += target.subject.resolve(anchor, reference) if reference and target else [line]
+    target, result = _target(context), lines[:1]
+    for anchor, line in pairwise(lines):
+        if target and (reference := REFERENCE.match(line)):
+            result += target.subject.resolve(Line.of(anchor, context.origin.gutter), reference)
+        else:
+            result.append(line)
     return result
 
 
