@@ -104,6 +104,9 @@ def sessions(draw):
             )
         )
         exchanges.append((call, wrap(output.replace("\n", ending))))
+    for _ in range(2):
+        log = [f"checking the part {n} of the whole: {draw(st.sampled_from(['ok', 'ok', 'FAILED']))}" for n in range(9)]
+        exchanges.append(("./check", wrap(ending.join(log))))
     return agent_session(*exchanges)
 
 

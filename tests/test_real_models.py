@@ -1,5 +1,6 @@
 """Granite and SmolLM3 as they are published: weights, tokenizer and chat template, against transformers."""
 
+import gc
 import json
 import os
 
@@ -59,6 +60,7 @@ def test_real_weights_agree_with_transformers_cold_and_warm(model):
     for _ in range(2):
         replies += generate_together(core, [Request(prompt, Sampling(max_tokens=6, seed=1, logprobs=5))])
     del core  # so that the two copies of the weights are not in memory together
+    gc.collect()
     oracle = Oracle(model)
     assert [reply.finish.reused_tokens for reply in replies] == [0, len(prompt) - 1]
     assert all(oracle.errors(prompt, reply.logprobs).max() < 1e-3 for reply in replies)
