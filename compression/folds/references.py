@@ -27,7 +27,7 @@ def _target(context: Context) -> _Target | None:
     if file := sources.file_of(origin):
         return (found := sources.of_file(file)) and _Target(*found)
     subject = sources.of_command(origin.command) if origin.command else None
-    return subject and _Target("the output of this command", subject, is_file=False)
+    return _Target("the output of this command", subject, is_file=False) if subject else None
 
 
 def _must_stay(text: str, target: _Target, has_moved: bool) -> bool:
