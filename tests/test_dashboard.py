@@ -9,6 +9,7 @@ from dashboard import chromium
 from playwright.sync_api import expect
 from steering import in_thread
 
+from hotzone.compression.policy import Policy
 from hotzone.server.api.guard import Access
 from hotzone.server.chat.service import Chat
 from hotzone.server.dashboard import texts
@@ -33,7 +34,8 @@ def engine(quick_model):
 def serve(engine):
     @contextmanager
     def serving(access=None):
-        with in_thread(Chat(engine, real_template("qwen3")), access, MARKUP) as url:
+        chat = Chat(engine, real_template("qwen3"), policy=Policy(added=["gutters"]))  # so that FILE is compressed
+        with in_thread(chat, access, MARKUP) as url:
             yield Served(url)
 
     engine.clear_cache()

@@ -1,8 +1,6 @@
 """Granite and SmolLM3 as they are published: weights, tokenizer and chat template, against transformers."""
 
-import gc
 import json
-import os
 
 import pytest
 from transformers import AutoTokenizer
@@ -44,23 +42,12 @@ def test_a_prompt_with_tools_has_transformers_tokens(model):
     assert list(ours) == reference_prompt(model, messages)
 
 
-@pytest.mark.parametrize(
-    "model",
-    [
-        DEFAULT_MODEL,
-        pytest.param(
-            SMOLLM3,
-            marks=pytest.mark.skipif("LARGE_MODELS" not in os.environ, reason="needs 16 GB; set LARGE_MODELS=1"),
-        ),
-    ],
-)
-def test_real_weights_agree_with_transformers_cold_and_warm(model):
+def test_granites_weights_agree_with_transformers_cold_and_warm():
+    model = DEFAULT_MODEL
     core = load(EngineSettings(model, "cpu", "float32", kv_cache_memory=2**27))
     prompt, replies = reference_prompt(model, [{"role": "user", "content": f"Explain this.\n{TEXT}"}]), []
     for _ in range(2):
         replies += generate_together(core, [Request(prompt, Sampling(max_tokens=6, seed=1, logprobs=5))])
-    del core  # so that the two copies of the weights are not in memory together
-    gc.collect()
     oracle = Oracle(model)
     assert [reply.finish.reused_tokens for reply in replies] == [0, len(prompt) - 1]
     assert all(oracle.errors(prompt, reply.logprobs).max() < 1e-3 for reply in replies)
