@@ -34,7 +34,7 @@ def engine(quick_model):
 def serve(engine):
     @contextmanager
     def serving(access=None):
-        chat = Chat(engine, real_template("qwen3"), policy=Policy(added=["gutters"]))  # so that FILE is compressed
+        chat = Chat(engine, real_template("qwen3"), policy=Policy(added=["gutters", "line-numbers"]))
         with in_thread(chat, access, MARKUP) as url:
             yield Served(url)
 
