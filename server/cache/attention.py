@@ -18,9 +18,9 @@ class _Table:
     numbers: list[int]
     first: int
     """The blocks before this one have left the window."""
-    written: int
+    scheduled: int
+    """The tokens that steps have been given so far, with those of a step that has not finished."""
     published: int
-    """Both in tokens. They differ only while lower tiers are bringing states."""
 
 
 class AttentionKeeper(Keeper[_Table]):
@@ -36,6 +36,7 @@ class AttentionKeeper(Keeper[_Table]):
     def place(self, chain: Chain, start: int, stop: int) -> list[int]:
         """The chain's block numbers, for a step that writes these positions."""
         numbers = self._tables[chain].numbers
+        self._tables[chain].scheduled = stop
         self.tiers.before_writing(numbers[start // self._block_size : self._blocks_for(stop)])
         return numbers
 
@@ -120,7 +121,7 @@ class AttentionKeeper(Keeper[_Table]):
 
     def extend(self, chain: Chain, length: int) -> bool:
         table = self._tables[chain]
-        missing = self._blocks_for(min(length, table.written + self._step)) - len(table.numbers)
+        missing = self._blocks_for(min(length, table.scheduled + self._step)) - len(table.numbers)
         if missing > self.pool.available:
             return False
         table.numbers += [self.pool.allocate().number for _ in range(missing)]
@@ -131,7 +132,7 @@ class AttentionKeeper(Keeper[_Table]):
         if chain not in self._cleared:
             for index in range(max(table.first, table.published // self._block_size), self._blocks_for(length)):
                 table.numbers[index] = self._publish_block(chain, index, table.numbers[index], length)
-        table.written = table.published = length
+        table.published = length
         while table.first < self._oldest(length):
             number, table.numbers[table.first] = table.numbers[table.first], _GONE
             table.first += 1

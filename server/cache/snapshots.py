@@ -108,6 +108,8 @@ class SnapshotKeeper(Keeper[_Table]):
 
     def publish(self, chain: Chain, length: int) -> None:
         table = self._tables[chain]
+        if length == table.position:  # only other kinds of state had to come from a lower tier
+            return
         step = table.steps.pop(table.position)
         if table.current:
             self._release(chain, table.current, table.position)

@@ -158,7 +158,6 @@ class Core:
     def _run(self, works: list[Work], flight: Flight | None = None) -> None:
         try:
             flight = flight or Flight(self.runner, self.sample, works)
-            self._ahead = self._launch_ahead(flight)
         except Exception as error:  # out of memory, most likely. Nothing is published, so the cache stays right
             log.exception("A step failed")
             if len(works) == 1:
@@ -167,6 +166,10 @@ class Core:
                 self.planner.settled = False
                 self._run([work])
             return
+        try:
+            self._ahead = self._launch_ahead(flight)
+        except Exception:  # this step is still sound, and the next is planned again once its tokens are known
+            log.exception("A step failed")
         try:
             self._land(flight)
         except Exception as error:
