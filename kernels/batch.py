@@ -19,7 +19,7 @@ def blocks_for(tokens: int) -> int:
 
 
 class Kind(StrEnum):
-    """What a layer remembers of earlier tokens. Each kind has a pool of its own."""
+    """What a layer remembers of earlier tokens. Each kind has a pool, which `GET /cache` lists under this value."""
 
     FULL = "attention"
     WINDOW = "window"

@@ -14,9 +14,7 @@ from hotzone.models.states import states_of, tiling_of
 class Decoder:
     def __init__(self, build: Builder, *, progress: bool = False) -> None:
         self.config, self.kernels = config, kernels = build.config, build.kernels
-        self.identity = repr(
-            (build.weights.identity, str(kernels.dtype), build.int8, type(kernels).__name__, config.text)
-        )
+        self.identity = repr((build.weights.identity, str(kernels.dtype), build.int8, kernels.stored_name, config.text))
         self.tiling = tiling_of(config, kernels)
         self.states = states_of(config, kernels.dtype)
         self.has_readers = not config.layers[-1].stores

@@ -5,19 +5,22 @@ from pathlib import Path
 
 from steering import Steering
 
+from hotzone.server.cache.chain import Scope
 from hotzone.server.chat.service import Chat
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import Sampling
 from hotzone.server.engine.settings import EngineSettings
+from hotzone.server.measure.sessions import read_sessions
 from support import take_turn, tool
 
 STORED = Path(__file__).parent / "data" / "cache_v1"
+HYBRID = STORED.with_name("cache_v1_hybrid")
 TOOLS = [tool("a"), tool("b")]
 ASK = [{"role": "user", "content": "Hello."}]
 
 
-def start(cache):
-    return Engine(EngineSettings(str(STORED), "cpu", "float32", "dummy", kv_cache_memory=2**20, cache_dir=cache))
+def start(cache, model=STORED):
+    return Engine(EngineSettings(str(model), "cpu", "float32", "dummy", kv_cache_memory=2**20, cache_dir=cache))
 
 
 def test_version_1(tmp_path):
@@ -27,6 +30,15 @@ def test_version_1(tmp_path):
     report = events[-1].report
     assert report.turn == "warm" and report.reused_tokens == report.hot_tokens > 300
     assert turn.prompter.ours
+
+
+def test_version_1_with_snapshots_a_key_a_salt_and_a_tool_call(tmp_path):
+    (session,) = read_sessions(HYBRID / "recordings")
+    with start(shutil.copytree(HYBRID / "cache", tmp_path / "cache"), HYBRID) as engine:
+        turn, events = take_turn(Chat(engine), [*session.messages, *ASK], TOOLS[::-1], scope=Scope("key", "salt"))
+    report = events[-1].report
+    assert (report.turn, report.reused_tokens, report.hot_tokens) == ("warm", 435, 435)
+    assert len(turn.prompter.ours) == 2
 
 
 def test_the_default_model_leaves_another_models_directory_whole(tmp_path, caplog):

@@ -25,6 +25,7 @@ def _laid_out(view: Tensor) -> Tensor:
 
 
 class CpuKernels(Kernels):
+    stored_name = "CpuKernels"
     chunk = delta.CHUNK
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:

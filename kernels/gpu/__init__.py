@@ -72,6 +72,7 @@ class _Product:
 
 
 class GpuKernels(Kernels):
+    stored_name = "GpuKernels"
     capturable = True
     chunk = 32
 

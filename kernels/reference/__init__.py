@@ -31,6 +31,8 @@ class Kernels:
     ordered inside is the back end's own affair: only `rope_and_store` and `attention` look there.
     """
 
+    stored_name = "Kernels"
+    """Names this back end's order of states in a cache directory, so it must never change."""
     capturable = False
     """Whether a forward pass never waits for the device, so that a graph can record it."""
     chunk = 64

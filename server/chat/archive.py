@@ -23,7 +23,15 @@ from hotzone.server.chat.replies import Generated
 
 # Forms, escaped messages and tokens can be made again from a request. These cannot.
 _KEPT_KINDS = HASH_ONLY_KINDS | {"levels", "reply", "tool", "tools"}
-_CLASSES: dict[str, type] = {kind.__name__: kind for kind in (Message, ToolCall, Generated, Outline, PastTurn)}
+_CLASSES: dict[str, type] = {
+    "Message": Message,
+    "ToolCall": ToolCall,
+    "Generated": Generated,
+    "Outline": Outline,
+    "PastTurn": PastTurn,
+}
+"""By the names that they are stored under, which must never change."""
+_TAGS = {kind: tag for tag, kind in _CLASSES.items()}
 _MOST_FILES = 200
 
 
@@ -41,7 +49,7 @@ def _encode(value: Any) -> Any:
         case dict():
             return {"dict": [[_encode(key), _encode(item)] for key, item in list(value.items())]}
     if is_dataclass(value):
-        return {type(value).__name__: [[field.name, _encode(getattr(value, field.name))] for field in fields(value)]}
+        return {_TAGS[type(value)]: [[field.name, _encode(getattr(value, field.name))] for field in fields(value)]}
     return value
 
 
