@@ -26,12 +26,12 @@ bench: $(VENV)/.dev
 
 # Runs Codex, opencode and pi from PATH against a real server, in a network namespace that has loopback alone.
 clients: $(VENV)/.dev
-	$(BIN)/python -c "from hotzone.models.hub import locate; locate('HuggingFaceTB/SmolLM2-135M-Instruct', weights=True)"
+	$(BIN)/python -c "from hotzone.models.loading.hub import locate; locate('HuggingFaceTB/SmolLM2-135M-Instruct', weights=True)"
 	HF_HUB_OFFLINE=1 unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/python benchmarks/clients.py $(ARGS)'
 
 # Runs pi from PATH on a small bug with nothing steered, in the same kind of namespace.
 pi-task: $(VENV)/.dev
-	$(BIN)/python -c "from hotzone.models.hub import locate; from hotzone.server.engine.settings import DEFAULT_MODEL; locate(DEFAULT_MODEL, weights=True)"
+	$(BIN)/python -c "from hotzone.models.loading.hub import locate; from hotzone.server.engine.settings import DEFAULT_MODEL; locate(DEFAULT_MODEL, weights=True)"
 	HF_HUB_OFFLINE=1 unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/python benchmarks/pi_task.py $(ARGS)'
 
 # Installs nothing, so that it runs without a network: it takes $(VENV) if there is one, else $(PYTHON) as it is.

@@ -15,9 +15,9 @@ from pathlib import Path
 
 from steering import Steering, in_thread, widened
 
-from hotzone.models.hub import locate
-from hotzone.server.chat.report import Report
+from hotzone.models.loading.hub import locate
 from hotzone.server.chat.service import Chat
+from hotzone.server.chat.sessions.report import Report
 from hotzone.server.cli.connect import CLIENTS, Client, Endpoint
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.settings import EngineSettings

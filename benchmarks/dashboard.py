@@ -16,9 +16,9 @@ import psutil
 import servers
 from playwright.sync_api import Browser, Page, sync_playwright
 
-from hotzone.models.hub import locate
-from hotzone.server.gpu_check.oracle import save_random_model
+from hotzone.models.loading.hub import locate
 from hotzone.server.measure.sessions import SAMPLE, read_sessions
+from hotzone.server.testing.tiny_models import save_random_model
 
 CHAT = "/v1/chat/completions"
 SMALLEST = {"hidden_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 1}

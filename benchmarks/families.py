@@ -15,9 +15,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from workloads import in_turn
 
-from hotzone.models.config import ModelConfig
+from hotzone.models.families.config import ModelConfig
 from hotzone.models.footprint import Footprint
-from hotzone.models.hub import locate
+from hotzone.models.loading.hub import locate
 from hotzone.models.tokenizer import byte_tokenizer
 from hotzone.server.gpu_check.timing import SHAPES
 from hotzone.server.measure.speed import Speed, measure

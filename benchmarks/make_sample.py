@@ -14,9 +14,9 @@ from pathlib import Path
 
 from hotzone.compression import compress
 from hotzone.compression.openai_format import read_conversation
-from hotzone.models.hub import locate
+from hotzone.models.loading.hub import locate
 from hotzone.models.tokenizer import load_tokenizer
-from hotzone.server.chat.template import ChatTemplate
+from hotzone.server.chat.prompt.template import ChatTemplate
 from hotzone.server.engine.settings import DEFAULT_MODEL
 from hotzone.server.measure.sessions import SAMPLE, read_sessions
 

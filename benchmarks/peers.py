@@ -16,9 +16,9 @@ from matplotlib.figure import Figure as Canvas
 from steering import widened
 from workloads import Figure
 
-from hotzone.models.hub import locate
+from hotzone.models.loading.hub import locate
 from hotzone.models.tokenizer import load_tokenizer
-from hotzone.server.chat.template import ChatTemplate
+from hotzone.server.chat.prompt.template import ChatTemplate
 from hotzone.server.measure.sessions import SAMPLE, Session, read_sessions
 
 HERE = Path(__file__).parent

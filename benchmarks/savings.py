@@ -17,14 +17,14 @@ from hotzone.compression.folds.catalogue import DEFAULT_FOLDS, FOLDS, SMALL_GRAN
 from hotzone.compression.modes import Mode
 from hotzone.compression.openai_format import read_conversation
 from hotzone.compression.policy import Policy
-from hotzone.compression.recall import recall
 from hotzone.compression.records import RecordStore
-from hotzone.models.hub import locate
+from hotzone.models.loading.hub import locate
 from hotzone.models.tokenizer import load_tokenizer
 from hotzone.server.chat.preparation import Preparer
-from hotzone.server.chat.template import ChatTemplate
-from hotzone.server.chat.turn import ChatRequest, Turn
+from hotzone.server.chat.prompt.template import ChatTemplate
+from hotzone.server.chat.types import ChatRequest, Turn
 from hotzone.server.engine.settings import DEFAULT_MODEL
+from hotzone.server.measure.recall import recall
 from hotzone.server.measure.sessions import Session, read_sessions
 
 TEMPLATE = ChatTemplate(load_tokenizer(locate(DEFAULT_MODEL, weights=False)))

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import httpx
 
-from hotzone.server.measure.targets import Remote
+from hotzone.server.client import Remote
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-360M-Instruct"
 """The model that the figures in the manual were taken with."""

@@ -11,12 +11,12 @@ from weakref import WeakKeyDictionary
 import uvicorn
 from torch import Tensor
 
+from hotzone.server.api.access import Access
 from hotzone.server.api.app import create_app
-from hotzone.server.api.guard import Access
 from hotzone.server.chat.service import Chat
 from hotzone.server.engine.core import Core
-from hotzone.server.engine.generation import Generation
-from hotzone.server.engine.sampler import Draw
+from hotzone.server.engine.execution.sampler import Draw
+from hotzone.server.engine.output.request_state import Generation
 
 
 class Steering:

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from hotzone.server.cache.attention import AttentionKeeper
-from hotzone.server.cache.chain import Scope
-from hotzone.server.cache.coordinator import KVCache
-from hotzone.server.cache.pool import BlockPool
-from hotzone.server.engine.scheduler import Job, Scheduler
+from hotzone.server.cache.block_pool import BlockPool
+from hotzone.server.cache.hashing import Scope
+from hotzone.server.cache.kv_cache import KVCache
+from hotzone.server.cache.managers.attention import AttentionKeeper
+from hotzone.server.engine.scheduling.scheduler import Job, Scheduler
 
 BLOCK = 64
 

@@ -29,11 +29,12 @@ from hotzone.compression.folds.catalogue import FOLDS
 from hotzone.compression.forms import Shown
 from hotzone.compression.pipeline import Result, compress_result
 from hotzone.compression.policy import Policy
-from hotzone.models.hub import locate
-from hotzone.server.chat.formats import format_of
-from hotzone.server.chat.parsing import ReplyParser, Syntax
-from hotzone.server.gpu_check.oracle import Oracle, save_random_model
-from hotzone.server.measure.targets import Remote
+from hotzone.models.loading.hub import locate
+from hotzone.server.chat.reply.parsing import ReplyParser, Syntax
+from hotzone.server.chat.reply.tool_formats import format_of
+from hotzone.server.client import Remote
+from hotzone.server.testing.oracle import Oracle
+from hotzone.server.testing.tiny_models import save_random_model
 
 FP32 = ("--dtype", "float32")
 

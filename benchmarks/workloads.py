@@ -16,9 +16,9 @@ from typing import NamedTuple, TypeVar
 import psutil
 from servers import Server
 
+from hotzone.server.client import Remote
 from hotzone.server.measure.sessions import Session
 from hotzone.server.measure.speed import Speed, measure, warm_up
-from hotzone.server.measure.targets import Remote
 
 T = TypeVar("T")
 CHAT = "/v1/chat/completions"

@@ -12,8 +12,8 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from hotzone.compression.conversation import ToolCall, leaves
-from hotzone.compression.lines import GUTTER, SPACED_GUTTER
-from hotzone.compression.shell import Pipeline, pipelines, program_of
+from hotzone.compression.text.lines import GUTTER, SPACED_GUTTER
+from hotzone.compression.text.shell import Pipeline, pipelines, program_of
 
 
 class Kind(Enum):

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from hotzone.compression.classify import origin_of
 from hotzone.compression.conversation import Conversation, Message, ToolCall, digest, with_calls
 from hotzone.compression.elisions.choice import Level
+from hotzone.compression.folds.sources import Sources
 from hotzone.compression.pipeline import Form, Result, TokenCounter, compress_result, open_result
 from hotzone.compression.policy import Policy
 from hotzone.compression.records import Records
-from hotzone.compression.sources import Sources
 
 
 class Compressed(NamedTuple):

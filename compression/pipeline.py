@@ -12,9 +12,9 @@ from hotzone.compression.elisions.marker import OMITTED, omit
 from hotzone.compression.folds.catalogue import AFTER_ELISION, BEFORE_ELISION
 from hotzone.compression.folds.fold import Context, Fold, Lines
 from hotzone.compression.folds.references import REREADS, RERUNS
+from hotzone.compression.folds.sources import Sources
 from hotzone.compression.policy import Policy
-from hotzone.compression.sources import Sources
-from hotzone.compression.wrapper import Wrapper, unwrap
+from hotzone.compression.text.wrapper import Wrapper, unwrap
 
 log = logging.getLogger("hotzone")
 

@@ -13,11 +13,11 @@ from typing import NamedTuple
 from hotzone.compression.conversation import Conversation, Message, ToolCall, prefix_digests, with_calls
 from hotzone.compression.elisions.choice import Level
 from hotzone.compression.forms import Compressed, compress_to_levels
-from hotzone.compression.lines import without_gutter
 from hotzone.compression.modes import Mode
 from hotzone.compression.pipeline import TokenCounter, open_result
 from hotzone.compression.policy import Policy
 from hotzone.compression.records import Records
+from hotzone.compression.text.lines import without_gutter
 
 _FRESH_REPLIES = 3  # a result is stale once the agent has answered this often since
 _SHOWN_AGAIN = 0.75  # the share of its lines that a later read must have, to supersede a result

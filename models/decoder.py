@@ -6,8 +6,8 @@ from rich.progress import track
 from torch import Tensor
 
 from hotzone.kernels.batch import Batch
-from hotzone.models.building import Builder
-from hotzone.models.layers import Layer, Memory, OwnInputs
+from hotzone.models.layers.sublayers import Layer, Memory, OwnInputs
+from hotzone.models.loading.builder import Builder
 from hotzone.models.states import states_of, tiling_of
 
 

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from hotzone.kernels.parameters import GroupedLinear, Linear
 from hotzone.kernels.reference import Kernels
-from hotzone.models.building import Builder, Projection
-from hotzone.models.config import LayerConfig, ModelConfig
 from hotzone.models.decoder import Decoder
-from hotzone.models.positions import Positions
-from hotzone.models.quantization import Scheme
-from hotzone.models.weights import RandomWeights
+from hotzone.models.families.config import LayerConfig, ModelConfig
+from hotzone.models.layers.positions import Positions
+from hotzone.models.loading.builder import Builder, Projection
+from hotzone.models.loading.quantization import Scheme
+from hotzone.models.loading.weights import RandomWeights
 
 INT8, INT4 = Scheme("int8", 8, 0), Scheme("int4", 4, 128)
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from hotzone.kernels.arrangement import Tiling
 from hotzone.kernels.batch import BLOCK_SIZE, SHORT_SPAN, Kind
+from hotzone.kernels.batch_builder import Tiling
 from hotzone.kernels.reference import Kernels
-from hotzone.models.config import ModelConfig
+from hotzone.models.families.config import ModelConfig
 
 
 class State(NamedTuple):

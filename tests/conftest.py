@@ -6,10 +6,10 @@ from hypothesis import HealthCheck, settings
 from steering import Steering, in_thread
 
 from hotzone.server.chat.service import Chat
-from hotzone.server.engine.costs import CostMeter
 from hotzone.server.engine.engine import Engine
+from hotzone.server.engine.scheduling.costs import CostMeter
 from hotzone.server.engine.settings import EngineSettings
-from hotzone.server.gpu_check.oracle import save_random_model
+from hotzone.server.testing.tiny_models import save_random_model
 from support import SMOL, Served, real_template, save_chat_model, serving
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

@@ -20,9 +20,9 @@ from transformers import AutoTokenizer
 
 from hotzone.compression import compress
 from hotzone.compression.openai_format import read_conversation
-from hotzone.server.chat.turn import ChatRequest
+from hotzone.server.chat.types import ChatRequest
 from hotzone.server.engine.request import Request, Sampling
-from hotzone.server.gpu_check.oracle import save_random_model
+from hotzone.server.testing.tiny_models import save_random_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HOTZONE = [str(Path(sys.executable).with_name("hotzone"))]

@@ -6,13 +6,14 @@ from steering import Steering
 
 from hotzone.kernels.batch import Kind
 from hotzone.kernels.reference import Kernels
-from hotzone.server.engine import shares
 from hotzone.server.engine.engine import Engine
+from hotzone.server.engine.execution import pool_sizes
 from hotzone.server.engine.loading import load
 from hotzone.server.engine.request import Request, Sampling
 from hotzone.server.engine.settings import EngineSettings
-from hotzone.server.gpu_check.oracle import TINY_MODELS, Oracle, save_random_model
 from hotzone.server.gpu_check.rig import rerun_in_place
+from hotzone.server.testing.oracle import Oracle
+from hotzone.server.testing.tiny_models import TINY_MODELS, save_random_model
 from support import SMOL, generate, generate_together, random_tokens
 
 
@@ -63,7 +64,7 @@ def test_cold_warm_forked_chunked_and_batched(model):
 def test_under_pools_that_evict_and_preempt(model, monkeypatch, overlap):
     name, oracle = model
     units = {Kind.FULL: 6, Kind.WINDOW: 4, Kind.RECURRENT: 13}
-    monkeypatch.setattr(shares, "share_out", lambda size, states, *_: {kind: units[kind] for kind in states})
+    monkeypatch.setattr(pool_sizes, "share_out", lambda size, states, *_: {kind: units[kind] for kind in states})
     core = core_for(name, token_budget=64, overlap=overlap)
     agreed(core, oracle, *(random_tokens(length, length) for length in (60, 61, 125, 58, 190, 62)), tokens=10)
     pools = [keeper.pool for keeper in core.store.keepers.values()]

@@ -9,12 +9,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from hotzone.server.cache.attention import AttentionKeeper
-from hotzone.server.cache.chain import Scope, root_key
-from hotzone.server.cache.coordinator import KVCache
-from hotzone.server.cache.pool import BlockPool
-from hotzone.server.cache.snapshots import SnapshotKeeper
-from hotzone.server.engine.scheduler import Job, Scheduler
+from hotzone.server.cache.block_pool import BlockPool
+from hotzone.server.cache.hashing import Scope, root_key
+from hotzone.server.cache.kv_cache import KVCache
+from hotzone.server.cache.managers.attention import AttentionKeeper
+from hotzone.server.cache.managers.recurrent import SnapshotKeeper
+from hotzone.server.engine.scheduling.scheduler import Job, Scheduler
 
 BLOCK, WINDOW = 4, 6
 TOKENS = st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=14)

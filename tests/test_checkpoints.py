@@ -11,13 +11,14 @@ from test_against_transformers import agreed, core_for
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from hotzone.kernels.quantized import Quantized
-from hotzone.models.config import ModelConfig
 from hotzone.models.errors import ModelError
+from hotzone.models.families.config import ModelConfig
 from hotzone.models.footprint import Footprint
+from hotzone.models.loading.weights import Checkpoint
 from hotzone.models.tokenizer import byte_tokenizer
-from hotzone.models.weights import Checkpoint
-from hotzone.server.engine import memory
-from hotzone.server.gpu_check.oracle import TINY_MODELS, Oracle, save_randomised, tiny_config
+from hotzone.server.engine.execution import memory
+from hotzone.server.testing.oracle import Oracle
+from hotzone.server.testing.tiny_models import TINY_MODELS, save_randomised, tiny_config
 
 QUANTIZED = sorted(file.parent for file in (Path(__file__).parent / "data" / "quantized").glob("*/config.json"))
 PROMPT = [token * 7 % 61 for token in range(100)]

@@ -77,6 +77,6 @@ def test_a_gated_model_gets_one_line(monkeypatch):
     def gated(*_, **__):
         raise GatedRepoError("gated", response=httpx.Response(401, request=httpx.Request("GET", "http://127.0.0.1")))
 
-    monkeypatch.setattr("hotzone.models.hub.snapshot_download", gated)
+    monkeypatch.setattr("hotzone.models.loading.hub.snapshot_download", gated)
     result = run("serve", "owner/model", "--port", "0")
     assert result.stderr.count("\n") == 1 and "owner/model is gated: accept its licence" in result.stderr

@@ -9,8 +9,8 @@ import pytest
 from steering import in_thread
 from test_cli import run
 
-from hotzone.server.chat.recording import Recorder
 from hotzone.server.chat.service import Chat
+from hotzone.server.inspect.recording import Recorder
 from hotzone.server.measure.sessions import read_sessions
 from support import Served, agent_session, numbered, real_template, source_file, tool
 

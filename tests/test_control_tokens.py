@@ -10,9 +10,9 @@ from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from hotzone.compression.openai_format import read_conversation
+from hotzone.models.control_tokens import Markers, unescape
 from hotzone.models.tokenizer import byte_tokenizer
-from hotzone.server.chat.markers import Markers, unescape
-from hotzone.server.chat.template import ChatTemplate
+from hotzone.server.chat.prompt.template import ChatTemplate
 from hotzone.server.engine.request import RequestError
 from support import SMOL, real_template
 

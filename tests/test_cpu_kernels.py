@@ -54,7 +54,7 @@ def test_the_linear_layer_for_amx_agrees_too():
 def test_a_cpu_without_bf16_instructions_gets_float32_and_can_run_both():
     script = """
 import torch
-from hotzone.kernels.selection import select_kernels
+from hotzone.kernels.backend import select_kernels
 from hotzone.server.gpu_check.kernels import *
 
 assert select_kernels("cpu").dtype == torch.float32

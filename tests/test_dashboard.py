@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from steering import in_thread
 
 from hotzone.compression.policy import Policy
-from hotzone.server.api.guard import Access
+from hotzone.server.api.access import Access
 from hotzone.server.chat.service import Chat
 from hotzone.server.dashboard import texts
 from hotzone.server.engine.engine import Engine

@@ -12,7 +12,7 @@ from openai.types.responses import ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 from typer.testing import CliRunner
 
-from hotzone.server.api import delivery
+from hotzone.server.api import streaming
 from hotzone.server.cli.main import app
 from support import tool
 
@@ -122,7 +122,7 @@ def test_every_event_fits_the_sdks_types_and_the_last_has_the_report(steered, sa
 
 @pytest.mark.parametrize(("path", "body", "_"), STREAMS)
 def test_a_long_prefill_is_bridged_with_real_events(steered, quick_engine, monkeypatch, path, body, _):
-    monkeypatch.setattr(delivery, "HEARTBEAT_SECONDS", 0.02)
+    monkeypatch.setattr(streaming, "HEARTBEAT_SECONDS", 0.02)
     forward = quick_engine.core.runner.forward
     monkeypatch.setattr(quick_engine.core.runner, "forward", lambda *given: time.sleep(0.3) or forward(*given))
     events = frames(steered, path, body | {"max_tokens": 1, "max_output_tokens": 1})

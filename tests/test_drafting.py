@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotzone.server.cache.chain import Scope
-from hotzone.server.engine.drafting import Drafter
+from hotzone.server.cache.hashing import Scope
 from hotzone.server.engine.loading import load
 from hotzone.server.engine.request import Request, Sampling
+from hotzone.server.engine.scheduling.drafting import Drafter
 from hotzone.server.engine.settings import EngineSettings
-from hotzone.server.gpu_check.oracle import Oracle
 from hotzone.server.gpu_check.rig import rerun_in_place
+from hotzone.server.testing.oracle import Oracle
 from support import generate_together, random_tokens
 
 FEW = dict.fromkeys(b"abc", 7.0)  # so that replies repeat themselves, but not for ever

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from hotzone.models.tokenizer import TokenBytes
-from hotzone.server.cache.chain import Scope
+from hotzone.server.cache.hashing import Scope
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import ContextOverflowError, EngineError, Request, RequestError, Sampling
 from hotzone.server.engine.settings import EngineSettings

@@ -7,10 +7,10 @@ import torch
 from test_against_transformers import agreed, core_for
 
 from hotzone.kernels.batch import Kind
-from hotzone.server.engine import shares
-from hotzone.server.engine.costs import Costs
+from hotzone.server.engine.execution import pool_sizes
 from hotzone.server.engine.request import Request, Sampling
-from hotzone.server.gpu_check.oracle import Oracle
+from hotzone.server.engine.scheduling.costs import Costs
+from hotzone.server.testing.oracle import Oracle
 from support import generate_together, random_tokens
 
 GREEDY = Sampling(max_tokens=12, temperature=0)
@@ -40,7 +40,7 @@ def test_an_overlapped_step_that_fails_once_changes_no_token(tiny_model, family,
 
 
 def test_a_hybrid_conversation_returns_with_its_snapshot_still_on_the_device(tiny_model, monkeypatch):
-    monkeypatch.setattr(shares, "share_out", lambda *_: {Kind.FULL: 6, Kind.RECURRENT: 30})
+    monkeypatch.setattr(pool_sizes, "share_out", lambda *_: {Kind.FULL: 6, Kind.RECURRENT: 30})
     monkeypatch.setattr(Costs, "prefill", lambda self, context: 1.0)
     name = tiny_model("qwen3_5_text")
     core, oracle = core_for(name, host_cache_memory=2**24), Oracle(name)

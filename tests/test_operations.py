@@ -9,8 +9,8 @@ import pytest
 from steering import in_thread
 from typer.testing import CliRunner
 
-from hotzone.server.api import guard
-from hotzone.server.api.guard import Access
+from hotzone.server.api import access
+from hotzone.server.api.access import Access
 from hotzone.server.chat.service import Chat
 from hotzone.server.cli.main import app
 from hotzone.server.engine.engine import Engine
@@ -49,7 +49,7 @@ def test_keys_share_nothing_and_see_and_clear_only_their_own(keyed):
     keyed.http.delete("/cache", headers=beta)
     assert (turn(alpha), turn(beta)) == (("warm", True), ("cold", False))
     metrics = keyed.http.get("/metrics", headers=alpha).text
-    assert "alpha" not in metrics and guard._owner("alpha") not in metrics
+    assert "alpha" not in metrics and access._owner("alpha") not in metrics
 
 
 def test_too_many_requests_get_429_with_retry_after(keyed):
@@ -101,7 +101,7 @@ def test_limits_are_refused_with_their_cause(steered, monkeypatch):
     ]:
         response = post(steered, text)
         assert response.status_code == 400 and words in response.json()["error"]["message"]
-    monkeypatch.setattr(guard, "MAX_BODY_BYTES", 2**20)
+    monkeypatch.setattr(access, "MAX_BODY_BYTES", 2**20)
     assert post(steered, " " * 2**21).status_code == post(steered, iter([b" " * 2**20, b"{}"])).status_code == 413
 
 

@@ -8,16 +8,17 @@ from transformers import AutoTokenizer
 from hotzone.compression.folds.catalogue import DEFAULT_FOLDS
 from hotzone.compression.openai_format import read_conversation
 from hotzone.compression.policy import Policy
-from hotzone.models.config import ModelConfig
 from hotzone.models.errors import ModelError
-from hotzone.models.hub import locate
+from hotzone.models.families.config import ModelConfig
+from hotzone.models.loading.hub import locate
 from hotzone.models.tokenizer import load_tokenizer
 from hotzone.server.chat.preparation import for_model
-from hotzone.server.chat.template import ChatTemplate
+from hotzone.server.chat.prompt.template import ChatTemplate
 from hotzone.server.engine.loading import load
 from hotzone.server.engine.request import Request, Sampling
 from hotzone.server.engine.settings import DEFAULT_MODEL, EngineSettings
-from hotzone.server.gpu_check.oracle import Oracle, save_random_model, tiny_config
+from hotzone.server.testing.oracle import Oracle
+from hotzone.server.testing.tiny_models import save_random_model, tiny_config
 from support import agent_session, generate_together, random_tokens, source_file, tool
 
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
+from hotzone.server.engine.execution.sampler import Draw, sample
+from hotzone.server.engine.output.detokenizer import TextStream
 from hotzone.server.engine.request import RequestError, Sampling
-from hotzone.server.engine.sampler import Draw, sample
-from hotzone.server.engine.text import TextStream
 
 DRAWS = 500
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from steering import Steering
 
-from hotzone.server.cache.chain import Scope
+from hotzone.server.cache.hashing import Scope
 from hotzone.server.chat.service import Chat
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import Sampling

@@ -13,19 +13,19 @@ import torch
 from steering import Steering
 
 from hotzone.compression.modes import Mode
+from hotzone.kernels.backend import select_kernels
 from hotzone.kernels.batch import Span
 from hotzone.kernels.parameters import Rope
-from hotzone.kernels.selection import select_kernels
-from hotzone.server.cache import files
-from hotzone.server.cache.chain import Scope
-from hotzone.server.cache.pool import BlockPool
+from hotzone.server.cache.block_pool import BlockPool
+from hotzone.server.cache.hashing import Scope
+from hotzone.server.cache.tiers import files
 from hotzone.server.chat.service import Chat
-from hotzone.server.engine.costs import Costs
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import EngineError, Request, Sampling
+from hotzone.server.engine.scheduling.costs import Costs
 from hotzone.server.engine.settings import EngineSettings
 from hotzone.server.gpu_check.kernels import Heads, pages_of
-from hotzone.server.gpu_check.oracle import Oracle
+from hotzone.server.testing.oracle import Oracle
 from support import (
     agent_session,
     eventually,

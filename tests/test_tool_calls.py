@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from hotzone.compression.modes import Mode
 from hotzone.compression.openai_format import read_conversation
-from hotzone.server.chat.events import Content
-from hotzone.server.chat.formats.source import TOKEN_SIGN
-from hotzone.server.chat.parsing import ReplyParser, Syntax, message_of
+from hotzone.server.chat.prompt.tools import functions_of
+from hotzone.server.chat.reply.events import Content
+from hotzone.server.chat.reply.parsing import ReplyParser, Syntax, message_of
+from hotzone.server.chat.reply.tool_formats.source import TOKEN_SIGN
 from hotzone.server.chat.service import Chat
-from hotzone.server.chat.tools import functions_of
-from hotzone.server.chat.turn import ChatRequest, Demands
+from hotzone.server.chat.types import ChatRequest, Demands
 from hotzone.server.engine.request import RequestError, Sampling
 from support import agent_session, real_template, take_turn, tool
 

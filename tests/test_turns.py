@@ -13,11 +13,11 @@ from hotzone.compression.openai_format import read_conversation
 from hotzone.compression.policy import Policy
 from hotzone.compression.records import RecordStore
 from hotzone.kernels.batch import Span
-from hotzone.server.chat.events import Text
+from hotzone.server.chat.reply.events import Text
 from hotzone.server.chat.service import Chat
-from hotzone.server.chat.turn import ChatRequest
-from hotzone.server.engine.costs import CostMeter, Costs
+from hotzone.server.chat.types import ChatRequest
 from hotzone.server.engine.request import Sampling
+from hotzone.server.engine.scheduling.costs import CostMeter, Costs
 from hotzone.server.measure.sessions import SAMPLE, read_sessions
 from support import agent_session, numbered, real_template, source_file, take_turn, tool
 

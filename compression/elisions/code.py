@@ -3,7 +3,7 @@
 import re
 from itertools import pairwise
 
-from hotzone.compression.lines import GUTTER, without_gutter
+from hotzone.compression.text.lines import GUTTER, without_gutter
 
 _HEADING = re.compile(r"#{1,6} \S")
 _FUNCTION = re.compile(

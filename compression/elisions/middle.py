@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from statistics import quantiles
 
-from hotzone.compression.lines import TROUBLE
+from hotzone.compression.text.lines import TROUBLE
 
 _FIELD = re.compile(r"-?\d+(?:\.\d+)?(?!\w)|\w+")
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from hotzone.compression.classify import Kind, Origin
-from hotzone.compression.sources import Sources
+from hotzone.compression.folds.sources import Sources
 
 Lines: TypeAlias = list[str]
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from hotzone.compression.classify import Kind
 from hotzone.compression.folds.fold import Context, Fold, Lines
-from hotzone.compression.lines import DEFINITION, runs
+from hotzone.compression.text.lines import DEFINITION, runs
 
 _NOTE = "[some line numbers are left out; the text is complete]"
 _NUMBERED = re.compile(r"( *(\d+))([\t→])")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hotzone.compression.classify import Kind
 from hotzone.compression.folds.fold import Context, Fold, Lines, expanding
-from hotzone.compression.lines import runs
+from hotzone.compression.text.lines import runs
 
 # A directory as `ls -R` shows it: its name and a colon, then rows of names up to an empty line or the end.
 _DIRECTORY = re.compile(r"(:(\r?\n))((?:(?:[^\s:/]++[ \t]*+)++(?:\2|\Z))++)(?=\2|\Z)")

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from hotzone.compression.classify import HUNK, Kind
 from hotzone.compression.folds.fold import Context, Fold, Lines
-from hotzone.compression.lines import DEFINITION, TROUBLE
-from hotzone.compression.subject import REFERENCE, Line, Subject
+from hotzone.compression.folds.subject import REFERENCE, Line, Subject
+from hotzone.compression.text.lines import DEFINITION, TROUBLE
 
 _STACK_FRAME = re.compile(r'\s*File "|Traceback ')  # the error that ends a traceback stays, and that is enough
 _FEWEST_LINES = 2

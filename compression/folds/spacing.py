@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable
 
-from hotzone.compression import json_text
 from hotzone.compression.classify import Kind
 from hotzone.compression.folds.fold import Context, Fold, Lines
+from hotzone.compression.text import json_text
 
 _GUTTER_WIDTH = 6  # of `cat -n` and `nl`, and of the editors that imitate them
 _PADDED_NUMBER = re.compile(r" +(?=\d+(?:[\t→ ]|\r?$))")

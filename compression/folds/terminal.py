@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from hotzone.compression.classify import Kind
 from hotzone.compression.folds.fold import Context, Fold, Lines
-from hotzone.compression.lines import TROUBLE
+from hotzone.compression.text.lines import TROUBLE
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]|\x1b\[\?25[hl]")
 _RESET = r"\x1b\[(?:0|39)?m"

@@ -13,7 +13,7 @@ from torch import Tensor
 from hotzone.kernels.batch import BLOCK_SIZE, SHORT_SPAN, Pages, Runs
 from hotzone.kernels.cpu import attention, delta, linear, pointwise, quantized
 from hotzone.kernels.cpu.intrinsics import FEATURES
-from hotzone.kernels.cpu.product import WIDTH
+from hotzone.kernels.cpu.matmul import WIDTH
 from hotzone.kernels.parameters import Activation, DeltaRule, Linear, Norm, Rope
 from hotzone.kernels.quantized import Quantized
 from hotzone.kernels.reference import Kernels

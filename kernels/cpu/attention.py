@@ -23,7 +23,7 @@ from hotzone.kernels.cpu.intrinsics import (
     take_next,
 )
 from hotzone.kernels.cpu.jit import Element, Pointer, helper, kernel, routine
-from hotzone.kernels.cpu.product import ROWS, WIDTH, tile_product
+from hotzone.kernels.cpu.matmul import ROWS, WIDTH, tile_product
 
 TILE_ROWS = 32 * ROWS
 _STRETCH = 8 * BLOCK_SIZE  # keys between two updates of the softmax

@@ -13,8 +13,8 @@ from numba import prange
 from hotzone.kernels.batch import CHUNK_FIELDS, NO_SLOT, RUN_FIELDS
 from hotzone.kernels.cpu.intrinsics import at, load, pointer, scratch, store, take_next
 from hotzone.kernels.cpu.jit import Element, Pointer, helper, kernel, routine
+from hotzone.kernels.cpu.matmul import ROWS, WIDTH, tile_product
 from hotzone.kernels.cpu.pointwise import sigmoid
-from hotzone.kernels.cpu.product import ROWS, WIDTH, tile_product
 
 CHUNK = 2 * ROWS
 _ZERO, _ONE = np.float32(0), np.float32(1)

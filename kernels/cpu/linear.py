@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from hotzone.kernels.cpu.intrinsics import at, load, per_word, pointer, scratch, store
 from hotzone.kernels.cpu.jit import Element, Pointer, helper, kernel, routine
-from hotzone.kernels.cpu.product import ROWS, WIDTH, tile_product
+from hotzone.kernels.cpu.matmul import ROWS, WIDTH, tile_product
 
 BAND = 44 * ROWS  # input rows that stay in the L2 cache while the weights stream past
 _READ_AHEAD_WORDS = 2048

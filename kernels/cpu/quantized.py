@@ -14,7 +14,7 @@ from torch.nn import functional
 from hotzone.kernels.cpu.intrinsics import at, larger, load, pointer, scratch
 from hotzone.kernels.cpu.jit import Element, kernel, routine
 from hotzone.kernels.cpu.linear import BAND, panels, write_rows
-from hotzone.kernels.cpu.product import LANES, ROWS, WIDTH, fp8_product, int4_product, int8_product
+from hotzone.kernels.cpu.matmul import LANES, ROWS, WIDTH, fp8_product, int4_product, int8_product
 from hotzone.kernels.quantized import Coding, Quantized
 
 _LONGEST_STRETCH = 256  # 256 products of a byte and an int16 just fit an int32

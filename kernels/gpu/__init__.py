@@ -9,7 +9,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from hotzone.kernels.batch import BLOCK_SIZE, TILE_FIELDS, Pages, Runs
-from hotzone.kernels.gpu import attention, delta, pointwise, product
+from hotzone.kernels.gpu import attention, delta, matmul, pointwise
 from hotzone.kernels.parameters import Activation, DeltaRule, GroupedLinear, Linear, Norm, Rope
 from hotzone.kernels.quantized import Coding, Matrix, Quantized, joinable, joined
 from hotzone.kernels.reference import Kernels
@@ -63,7 +63,7 @@ class _Product:
         most_rows = 256 // x.element_size() if starts is None else 64
         rows, columns, depth = (16, 32, 512 // x.element_size()) if len(x) <= 32 * experts else (most_rows, 64, 64)
         tiles = min(len(x), cdiv(len(x), rows) + experts - 1)  # each expert may end in a tile that is not full
-        product.multiply[tiles, cdiv(self._outputs, columns)](
+        matmul.multiply[tiles, cdiv(self._outputs, columns)](
             *(out, x, *self._tensors, starts, len(x), self._inputs, self._outputs, experts, next_power_of_2(experts)),
             *(rows, columns, math.gcd(depth, self._group), self._group, self._coding),
             num_stages=3,

@@ -9,11 +9,12 @@ from importlib.metadata import version
 import uvicorn
 from fastapi import FastAPI
 
-from hotzone.server.api import anthropic_messages, dashboard, openai_chat, openai_completions, openai_responses, utility
+from hotzone.server.api.access import Access, Guard
 from hotzone.server.api.context import Server
+from hotzone.server.api.dialects import anthropic_messages, openai_chat, openai_completions, openai_responses
 from hotzone.server.api.errors import handle_errors
-from hotzone.server.api.guard import Access, Guard
 from hotzone.server.api.metrics import Metrics
+from hotzone.server.api.routes import dashboard, utility
 from hotzone.server.chat.service import Chat
 from hotzone.server.dashboard.overview import Dashboard
 

@@ -10,8 +10,8 @@ from prometheus_client.registry import Collector
 
 from hotzone.server.api.cache_state import cache_state
 from hotzone.server.api.usage import Usage
-from hotzone.server.chat.report import Report
 from hotzone.server.chat.service import Chat
+from hotzone.server.chat.sessions.report import Report
 
 log = logging.getLogger("hotzone")
 

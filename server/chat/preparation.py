@@ -10,13 +10,14 @@ from hotzone.compression.modes import Mode
 from hotzone.compression.policy import Policy
 from hotzone.compression.records import RecordStore
 from hotzone.compression.session import Cache, SessionEngine, Size
-from hotzone.models.config import ModelConfig
+from hotzone.models.families.config import ModelConfig
 from hotzone.models.footprint import Footprint
-from hotzone.server.chat import history, replies, retrieval
-from hotzone.server.chat.prompts import Prompter
-from hotzone.server.chat.template import ChatTemplate
-from hotzone.server.chat.tools import as_first_seen
-from hotzone.server.chat.turn import ChatRequest, Turn
+from hotzone.server.chat.prompt import echoes, retrieval
+from hotzone.server.chat.prompt.builder import Prompter
+from hotzone.server.chat.prompt.template import ChatTemplate
+from hotzone.server.chat.prompt.tools import as_first_seen
+from hotzone.server.chat.sessions import history
+from hotzone.server.chat.types import ChatRequest, Turn
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import ContextOverflowError, RequestError
 
@@ -40,7 +41,7 @@ class Preparer:
         end_tokens: Collection[int] = (),
     ) -> None:
         self._template, self._records, self._mode, self._engine = template, records, mode, engine
-        self._splicer = replies.Splicer(template.markers, end_tokens)
+        self._splicer = echoes.Splicer(template.markers, end_tokens)
         self._sessions = SessionEngine(template.markers.count, policy)
         self.compressor_failures = 0
 
@@ -59,7 +60,7 @@ class Preparer:
             request.ending,
             records,
             tools,
-            replies.recall(conversation, outline.prefixes, records),
+            echoes.recall(conversation, outline.prefixes, records),
             engine.context if engine and not read_only else None,
         )
         # The tool is offered before anything is elided, because adding it later would break the cached prefix.

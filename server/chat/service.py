@@ -12,14 +12,15 @@ from typing import NamedTuple
 from hotzone.compression.conversation import Message, digest
 from hotzone.compression.modes import Mode
 from hotzone.compression.policy import Policy
-from hotzone.server.chat import history, replies
-from hotzone.server.chat.events import Event, Reported
-from hotzone.server.chat.memory import Memory
 from hotzone.server.chat.preparation import Preparer, for_model
-from hotzone.server.chat.replying import Reply, Voice
-from hotzone.server.chat.report import Report, report
-from hotzone.server.chat.template import ChatTemplate
-from hotzone.server.chat.turn import Turn
+from hotzone.server.chat.prompt import echoes
+from hotzone.server.chat.prompt.template import ChatTemplate
+from hotzone.server.chat.reply.events import Event, Reported
+from hotzone.server.chat.reply.generation import Reply, Voice
+from hotzone.server.chat.sessions import history
+from hotzone.server.chat.sessions.report import Report, report
+from hotzone.server.chat.sessions.upkeep import Memory
+from hotzone.server.chat.types import Turn
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import Finish
 
@@ -75,7 +76,7 @@ class Chat:
         for reply in choices:
             meaning, last = reply.message.meaning, reply.finishes[-1]
             if turn.request.ending == "reply":
-                replies.remember(digest(turn.outline.prefixes[-1], meaning), reply.rounds, turn.prompter.records)
+                echoes.remember(digest(turn.outline.prefixes[-1], meaning), reply.rounds, turn.prompter.records)
             computed = last.prompt_tokens + min(len(reply.rounds[-1].tokens), max(0, last.generated_tokens - 1))
             finalize().replies[meaning] = computed - len(turn.prompt.tokens)
         history.remember(replace(finalize(), ended_at=time.time()), turn.previous, turn.prompter.records)

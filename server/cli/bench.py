@@ -33,7 +33,8 @@ def bench(
     """Measure prefill, decode and concurrent speed."""
     import asyncio
 
-    from hotzone.server.measure.targets import InProcess, Remote
+    from hotzone.server.client import Remote
+    from hotzone.server.measure.targets import InProcess
 
     with terminal.plain_errors(), ExitStack() as stack:
         target: Target

@@ -9,7 +9,7 @@ import typer
 from hotzone.server.cli import options, terminal
 
 if TYPE_CHECKING:
-    from hotzone.server.measure.targets import Remote
+    from hotzone.server.client import Remote
 
 _HELP = "/context shows what fills the context, /new starts again, and /quit or Ctrl-D leaves."
 
@@ -24,7 +24,7 @@ def chat(
     """Chat with a running server, and see what each turn reused."""
     import asyncio
 
-    from hotzone.server.measure.targets import Remote
+    from hotzone.server.client import Remote
 
     if sys.stdin.isatty():
         import readline  # noqa: F401  (gives `input` editing and history)

@@ -98,7 +98,7 @@ def connect(
     """Print the settings that point an agent at a running server."""
     import asyncio
 
-    from hotzone.server.measure.targets import Remote
+    from hotzone.server.client import Remote
 
     with terminal.plain_errors():
         name = "claude-code" if client.lower() == "claude" else client.lower()

@@ -12,7 +12,7 @@ from hotzone.server.cli import options, terminal
 from hotzone.server.engine.settings import DEFAULT_MODEL
 
 if TYPE_CHECKING:
-    from hotzone.server.chat.turn import ChatRequest
+    from hotzone.server.chat.types import ChatRequest
 
 
 def context(
@@ -35,14 +35,14 @@ def context(
         names, requests = zip(*_read(files), strict=True)
 
         from hotzone.compression.records import RecordStore
-        from hotzone.models.config import ModelConfig
         from hotzone.models.errors import ModelError
-        from hotzone.models.hub import locate
+        from hotzone.models.families.config import ModelConfig
+        from hotzone.models.loading.hub import locate
         from hotzone.models.tokenizer import TokenBytes, load_tokenizer
-        from hotzone.server.chat.breakdown import Contents, breakdown
-        from hotzone.server.chat.comparison import in_turn
         from hotzone.server.chat.preparation import Preparer, for_model
-        from hotzone.server.chat.template import ChatTemplate
+        from hotzone.server.chat.prompt.template import ChatTemplate
+        from hotzone.server.inspect.breakdown import Contents, breakdown
+        from hotzone.server.inspect.comparison import in_turn
 
         folder = locate(model, weights=False)
         tokenizer, window = load_tokenizer(folder), max_model_len
@@ -72,7 +72,7 @@ def _read(files: list[Path]) -> list[tuple[str, "ChatRequest"]]:
 
     documents = [document for file in files for document in read_documents(file)]  # before the slow imports
 
-    from hotzone.server.api.saved import read_request
+    from hotzone.server.api.dialects.saved import read_request
 
     return [(document.name, document.read(read_request)) for document in documents]
 

@@ -57,11 +57,11 @@ def evaluate(
     import asyncio
 
     from hotzone.compression.folds.catalogue import FOLDS
+    from hotzone.server.client import Remote
     from hotzone.server.measure.evaluation.respondents import LocalRespondent, RemoteRespondent
     from hotzone.server.measure.evaluation.scenes import KINDS, scenes
     from hotzone.server.measure.evaluation.summary import Summary, details
     from hotzone.server.measure.evaluation.trial import Trial
-    from hotzone.server.measure.targets import Remote
 
     # A user's compressor may print, and that must not get into the JSON.
     with terminal.plain_errors(), redirect_stdout(sys.stderr), ExitStack() as stack:

@@ -61,10 +61,10 @@ def replay(
     """Run recorded sessions once in each compression mode."""
     import asyncio
 
+    from hotzone.server.client import Remote
     from hotzone.server.measure.players import LocalPlayer, RemotePlayer
     from hotzone.server.measure.replay import Disturbances, total
     from hotzone.server.measure.sessions import SAMPLE, read_sessions
-    from hotzone.server.measure.targets import Remote
 
     modes = list(dict.fromkeys([Mode.OFF] * quality + (mode or list(Mode))))
     with terminal.plain_errors(), ExitStack() as stack:

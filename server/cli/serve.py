@@ -89,11 +89,11 @@ def serve(
         template = options.read_template(chat_template)
         policy = options.policy(fold, no_fold, compressor, keep_tool)
 
+        from hotzone.server.api.access import Access
         from hotzone.server.api.app import create_app, run
-        from hotzone.server.api.guard import Access
-        from hotzone.server.chat.recording import Recorder
         from hotzone.server.chat.service import Chat
         from hotzone.server.engine.engine import Engine
+        from hotzone.server.inspect.recording import Recorder
 
         recorders = [Recorder(record)] if record else []
         engine = Engine(settings)

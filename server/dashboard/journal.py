@@ -7,8 +7,8 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from hotzone.server.chat.report import Report
 from hotzone.server.chat.service import Finished
+from hotzone.server.chat.sessions.report import Report
 
 KEPT_TURNS = 2000
 CACHED_PRICE = 0.1

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from hotzone.compression.conversation import Conversation, Message, digest
 from hotzone.compression.records import Records
-from hotzone.server.cache.chain import Scope
-from hotzone.server.chat.breakdown import Contents, breakdown, preview
-from hotzone.server.chat.divergence import Divergence
+from hotzone.server.cache.hashing import Scope
 from hotzone.server.chat.service import Chat, Finished
 from hotzone.server.dashboard.journal import Entry
+from hotzone.server.inspect.breakdown import Contents, breakdown, preview
+from hotzone.server.inspect.prompt_diff import Divergence
 
 _TEXT_BYTES, _PROMPT_BYTES = 48 * 2**20, 16 * 2**20
 _LONGEST_SHOWN = 100_000  # characters of one message

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from transformers import PreTrainedTokenizerFast
 
 from hotzone.models.tokenizer import TokenBytes
-from hotzone.server.engine import sampler
 from hotzone.server.engine.disk_tier import Disk
-from hotzone.server.engine.drafting import Drafter, EarlierReplies
-from hotzone.server.engine.flight import Flight, Sample, Work
-from hotzone.server.engine.generation import Generation, Listener
-from hotzone.server.engine.planning import Planner
+from hotzone.server.engine.execution import sampler
+from hotzone.server.engine.execution.pending_step import Flight, Sample, Work
+from hotzone.server.engine.execution.runner import Runner
+from hotzone.server.engine.output.request_state import Generation, Listener
 from hotzone.server.engine.request import ContextOverflowError, EngineError, Output, Request, RequestError, Sampling
-from hotzone.server.engine.runner import Runner
-from hotzone.server.engine.scheduler import Scheduler
+from hotzone.server.engine.scheduling.drafting import Drafter, EarlierReplies
+from hotzone.server.engine.scheduling.planner import Planner
+from hotzone.server.engine.scheduling.scheduler import Scheduler
 from hotzone.server.engine.store import Store
 
 log = logging.getLogger("hotzone")

@@ -14,11 +14,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hotzone.server.cache import files
-from hotzone.server.cache.chain import TOKEN_BYTES, Scope
-from hotzone.server.cache.files import log
-from hotzone.server.cache.pool import Block
-from hotzone.server.cache.tiers import Arrival, Tier
+from hotzone.server.cache.block_pool import Block
+from hotzone.server.cache.hashing import TOKEN_BYTES, Scope
+from hotzone.server.cache.tiers import files
+from hotzone.server.cache.tiers.files import log
+from hotzone.server.cache.tiers.tier import Arrival, Tier
 
 _HEADER_BYTES = 4096
 _QUEUED_BYTES = 2**28  # beyond this the disk is not keeping up, and blocks wait on the device

@@ -14,12 +14,12 @@ import torch
 
 from hotzone.kernels.batch import BLOCK_SIZE, Kind
 from hotzone.models.errors import ModelError
-from hotzone.server.cache.chain import Scope
+from hotzone.server.cache.hashing import Scope
 from hotzone.server.engine.core import Core, Counters, log
-from hotzone.server.engine.costs import CostMeter, Costs
-from hotzone.server.engine.generation import Generation, Listener
 from hotzone.server.engine.loading import load
+from hotzone.server.engine.output.request_state import Generation, Listener
 from hotzone.server.engine.request import EngineError, Output, Request, Sampling
+from hotzone.server.engine.scheduling.costs import CostMeter, Costs
 from hotzone.server.engine.settings import EngineSettings
 from hotzone.server.engine.store import Holding, Occupancy
 

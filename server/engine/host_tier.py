@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from hotzone.kernels.transfer import on_huge_pages
-from hotzone.server.cache.pool import Block
-from hotzone.server.cache.tiers import Arrival, Tier
+from hotzone.server.cache.block_pool import Block
+from hotzone.server.cache.tiers.tier import Arrival, Tier
 
 _SLAB_BYTES = 2**28  # torch rounds a pinned allocation up to a power of two
 

@@ -5,24 +5,24 @@ from pathlib import Path
 import torch
 from transformers import GenerationConfig
 
+from hotzone.kernels.backend import select_kernels
 from hotzone.kernels.batch import Kind
 from hotzone.kernels.reference import Kernels
-from hotzone.kernels.selection import select_kernels
-from hotzone.models.building import Builder
-from hotzone.models.config import ModelConfig
 from hotzone.models.decoder import Decoder
 from hotzone.models.errors import ModelError
-from hotzone.models.families import Family
-from hotzone.models.hub import locate
+from hotzone.models.families.catalogue import Family
+from hotzone.models.families.config import ModelConfig
+from hotzone.models.loading.builder import Builder
+from hotzone.models.loading.hub import locate
+from hotzone.models.loading.weights import Checkpoint, RandomWeights
 from hotzone.models.states import states_of
 from hotzone.models.tokenizer import load_tokenizer
-from hotzone.models.weights import Checkpoint, RandomWeights
-from hotzone.server.engine import memory, shares
 from hotzone.server.engine.core import Core
-from hotzone.server.engine.graphs import Recorder, cuda_recorder
+from hotzone.server.engine.execution import memory, pool_sizes
+from hotzone.server.engine.execution.graphs import Recorder, cuda_recorder
+from hotzone.server.engine.execution.runner import Runner
 from hotzone.server.engine.lower_tiers import claim_directory, lower_tiers
 from hotzone.server.engine.request import Sampling
-from hotzone.server.engine.runner import Runner
 from hotzone.server.engine.settings import EngineSettings
 from hotzone.server.engine.store import Store
 from hotzone.server.sizes import format_size
@@ -45,10 +45,10 @@ def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: Rec
     memory.refuse_if_too_large(config, kernels, int8=int8)
     token_budget = settings.token_budget or (8192 if on_gpu else 512)
     max_running = min(token_budget, settings.max_running or (256 if on_gpu else 64))
-    sliding = shares.sliding_blocks(config, token_budget)
+    sliding = pool_sizes.sliding_blocks(config, token_budget)
 
     def units_in(size: int) -> dict[Kind, int]:
-        return shares.share_out(size, states_of(config, kernels.dtype), sliding, settings.max_model_len)
+        return pool_sizes.share_out(size, states_of(config, kernels.dtype), sliding, settings.max_model_len)
 
     if settings.kv_cache_memory is not None:
         units_in(settings.kv_cache_memory)  # so that too small a pool is refused before the slow part
@@ -75,7 +75,7 @@ def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: Rec
         disk,
         defaults=_sampling_defaults(generation, config.family),
         end_tokens=frozenset(end_tokens),
-        context=settings.max_model_len or shares.longest_context(config, units, sliding),
+        context=settings.max_model_len or pool_sizes.longest_context(config, units, sliding),
         token_budget=token_budget,
         max_running=max_running,
         streaming_budget=384 if on_gpu else 192,

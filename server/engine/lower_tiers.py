@@ -9,12 +9,12 @@ import torch
 from hotzone.kernels.batch import Kind
 from hotzone.models.decoder import Decoder
 from hotzone.models.errors import ModelError
-from hotzone.server.cache import files
-from hotzone.server.cache.tiers import Tier
+from hotzone.server.cache.tiers import files
+from hotzone.server.cache.tiers.tier import Tier
 from hotzone.server.engine.disk_tier import Disk, DiskTier
+from hotzone.server.engine.execution.memory import free_bytes
+from hotzone.server.engine.execution.runner import Runner
 from hotzone.server.engine.host_tier import HostTier
-from hotzone.server.engine.memory import free_bytes
-from hotzone.server.engine.runner import Runner
 from hotzone.server.engine.settings import DEFAULT_MODEL, EngineSettings
 from hotzone.server.sizes import GIB, format_size
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
-from hotzone.server.cache.chain import Scope
+from hotzone.server.cache.hashing import Scope
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20

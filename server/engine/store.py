@@ -5,16 +5,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hotzone.kernels.batch import BLOCK_SIZE, Kind, Span
-from hotzone.server.cache.attention import AttentionKeeper
-from hotzone.server.cache.chain import Chain
-from hotzone.server.cache.coordinator import KVCache
-from hotzone.server.cache.keeper import Keeper
-from hotzone.server.cache.pool import BlockPool
-from hotzone.server.cache.snapshots import SnapshotKeeper
-from hotzone.server.cache.tiers import Tier
-from hotzone.server.engine.generation import Generation
-from hotzone.server.engine.runner import Runner
-from hotzone.server.engine.scheduler import Scheduler
+from hotzone.server.cache.block_pool import BlockPool
+from hotzone.server.cache.hashing import Chain
+from hotzone.server.cache.kv_cache import KVCache
+from hotzone.server.cache.managers.attention import AttentionKeeper
+from hotzone.server.cache.managers.base import Keeper
+from hotzone.server.cache.managers.recurrent import SnapshotKeeper
+from hotzone.server.cache.tiers.tier import Tier
+from hotzone.server.engine.execution.runner import Runner
+from hotzone.server.engine.output.request_state import Generation
+from hotzone.server.engine.scheduling.scheduler import Scheduler
 
 _MOVED_IN_A_STEP = 4
 _RESTORED_IN_A_STEP = 16

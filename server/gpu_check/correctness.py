@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hotzone.kernels.arrangement import Arrangement
 from hotzone.kernels.batch import Span
+from hotzone.kernels.batch_builder import Arrangement
 from hotzone.kernels.parameters import DeltaShape
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import Logprob, Request, Sampling
 from hotzone.server.engine.settings import EngineSettings
 from hotzone.server.gpu_check import kernels
 from hotzone.server.gpu_check.kernels import TOLERANCE, Heads
-from hotzone.server.gpu_check.oracle import TINY_MODELS, Oracle, save_random_model
 from hotzone.server.gpu_check.rig import Rig
+from hotzone.server.testing.oracle import Oracle
+from hotzone.server.testing.tiny_models import TINY_MODELS, save_random_model
 
 _ONE_OF_EACH_KIND = "qwen3_5_moe_text", "gemma4_text"
 """Between them, they have every kind of layer."""

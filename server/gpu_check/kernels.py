@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from hotzone.kernels.arrangement import Arrangement, Tiling
 from hotzone.kernels.batch import BLOCK_SIZE, Kind, Pages, Span, blocks_for
+from hotzone.kernels.batch_builder import Arrangement, Tiling
 from hotzone.kernels.parameters import Activation, DeltaRule, DeltaShape, Norm, Rope
 from hotzone.kernels.quantized import Coding, Matrix, Quantized
 from hotzone.kernels.reference import Kernels

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hotzone.kernels.reference import Kernels
 from hotzone.server.engine.engine import Engine
-from hotzone.server.engine.graphs import Step
+from hotzone.server.engine.execution.graphs import Step
 from hotzone.server.engine.loading import load
 from hotzone.server.engine.settings import EngineSettings
 

@@ -16,7 +16,7 @@ from transformers import AutoConfig
 
 from hotzone.kernels.batch import BLOCK_SIZE, Kind, Span
 from hotzone.models.footprint import Footprint
-from hotzone.server.cache.chain import Scope
+from hotzone.server.cache.hashing import Scope
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import Finish, Request, Sampling
 from hotzone.server.engine.settings import EngineSettings

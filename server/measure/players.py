@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 from hotzone.compression.conversation import Message
 from hotzone.compression.modes import Mode
 from hotzone.compression.openai_format import read_conversation
-from hotzone.server.cache.chain import Scope
+from hotzone.server.cache.hashing import Scope
+from hotzone.server.client import Refused, Remote
 from hotzone.server.engine.request import ContextOverflowError, Request, Sampling
-from hotzone.server.measure.targets import Refused, Remote
 
 if TYPE_CHECKING:
     from hotzone.server.chat.service import Chat
-    from hotzone.server.chat.turn import Turn
+    from hotzone.server.chat.types import Turn
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class LocalPlayer:
         self._chat, self._quality = chat, quality
 
     async def play(self, body: dict[str, Any], mode: Mode, reply: Message | None) -> Played | None:
-        from hotzone.server.chat.events import Reported
-        from hotzone.server.chat.turn import ChatRequest
+        from hotzone.server.chat.reply.events import Reported
+        from hotzone.server.chat.types import ChatRequest
 
         conversation = read_conversation(body["messages"], body.get("tools"))
         request = ChatRequest(conversation, Sampling(max_tokens=0), Scope(salt=body["cache_salt"]), mode=mode)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hotzone.compression.modes import Mode
-from hotzone.compression.recall import recall
 from hotzone.server.measure.players import Played, Player
+from hotzone.server.measure.recall import recall
 from hotzone.server.measure.sessions import Session
 
 Row = dict[str, Any]

@@ -7,9 +7,9 @@ from hotzone.compression.conversation import Message
 from hotzone.compression.library import rough_count
 from hotzone.compression.modes import Mode
 from hotzone.compression.openai_format import read_conversation
-from hotzone.server.cache.chain import Scope
+from hotzone.server.cache.hashing import Scope
+from hotzone.server.client import Remote
 from hotzone.server.engine.request import Sampling
-from hotzone.server.measure.targets import Remote
 
 if TYPE_CHECKING:
     from hotzone.server.chat.service import Chat
@@ -38,9 +38,9 @@ class LocalRespondent:
         return self._chat.template.markers.count(text)
 
     async def answer(self, body: dict[str, Any]) -> Answer:
-        from hotzone.server.chat.events import Content, Reported
-        from hotzone.server.chat.parsing import message_of
-        from hotzone.server.chat.turn import ChatRequest, Demands
+        from hotzone.server.chat.reply.events import Content, Reported
+        from hotzone.server.chat.reply.parsing import message_of
+        from hotzone.server.chat.types import ChatRequest, Demands
 
         request = ChatRequest(
             read_conversation(body["messages"], body["tools"]),

@@ -1,0 +1,77 @@
+"""The two ways in which a token takes in those before it: attention, and a gated DeltaNet's recurrence."""
+
+import torch
+from torch import Tensor
+
+from hotzone.kernels.batch import Batch, Kind
+from hotzone.kernels.parameters import Activation, DeltaRule, Rope
+from hotzone.models.families.config import LayerConfig
+from hotzone.models.loading.builder import Builder, Projection
+
+
+class Attention:
+    def __init__(self, build: Builder, layer: LayerConfig) -> None:
+        config, family, size = build.config, build.config.family, layer.head_size
+        queries, keys, bias = config.heads * size, layer.kv_heads * size, config.option("attention_bias", False)
+        self._kernels, self._kind = build.kernels, layer.kind
+        self._window = config.window if layer.kind is Kind.WINDOW else 0
+        self._scale = config.attention_scale(layer)
+        self._gates = queries if family.gated_attention else 0
+
+        parts = [Projection("q_proj", queries)]
+        if layer.stores:
+            keys_are_values = config.option("attention_k_eq_v") and layer.kind is Kind.FULL
+            parts += [Projection("k_proj", keys), Projection("k_proj" if keys_are_values else "v_proj", keys)]
+        if self._gates:
+            own, gates = torch.arange(2 * queries).view(-1, 2, size).transpose(0, 1).flatten(1)
+            parts = [Projection("q_proj", 2 * queries, own), *parts[1:], Projection("q_proj", 2 * queries, gates)]
+        self._project = build.linear(config.hidden, *parts, bias=bias or family.qkv_bias)
+        rotations, distance, self._query_scales = build.positions(layer)
+        self._rope = Rope(
+            config.heads,
+            rotations,
+            distance,
+            build.norm("q_norm", size) if family.qk_norm else None,
+            build.norm("k_norm", size) if family.qk_norm and layer.stores else None,
+            build.norm_by(torch.ones(size)) if family.value_norm else None,
+        )
+        self._output = build.linear(queries, Projection("o_proj", config.hidden), bias=bias)
+
+    def __call__(self, x: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+        kernels, pages, projected = self._kernels, batch.pages[self._kind], self._project(x)
+        qkv = projected[:, : -self._gates] if self._gates else projected
+        queries = kernels.rope_and_store(qkv, self._rope, kv, pages)
+        if self._query_scales is not None:
+            queries *= self._query_scales.index_select(0, pages.positions)[:, None, None]
+        x = kernels.attention(queries, kv, pages, self._scale, self._window)
+        if self._gates:
+            x = kernels.gate(projected[:, -self._gates :], x, Activation.SIGMOID)
+        return self._output(x)
+
+
+class DeltaNet:
+    def __init__(self, build: Builder) -> None:
+        hidden, shape = build.config.hidden, build.config.delta_shape
+        self._kernels = build.kernels
+        self._project = build.linear(
+            hidden,
+            Projection("in_proj_qkv", shape.channels),
+            Projection("in_proj_z", shape.values),
+            Projection("in_proj_b", shape.value_heads),
+            Projection("in_proj_a", shape.value_heads),
+        )
+        self._rule = DeltaRule(
+            shape,
+            build.small("conv1d.weight", shape.channels, 1, shape.taps)[:, 0].T.contiguous(),
+            build.small("A_log", shape.value_heads).exp(),
+            build.small("dt_bias", shape.value_heads),
+        )
+        self._gates = slice(shape.channels, shape.channels + shape.values)
+        self._norm = build.norm_by(build.small("norm.weight", shape.value_size))  # alone of its family, not offset
+        self._output = build.linear(shape.values, Projection("out_proj", hidden))
+
+    def __call__(self, x: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        kernels, projected = self._kernels, self._project(x)
+        x = kernels.delta_rule(projected, self._rule, states, batch.runs)
+        x = kernels.rms_norm(x.view(-1, self._rule.shape.value_size), self._norm).view_as(x)
+        return self._output(kernels.gate(projected[:, self._gates], x, Activation.SILU))

@@ -1,0 +1,124 @@
+"""Reply replay: when a client echoes a reply of ours, the prompt gets the tokens that were generated.
+
+A fresh tokenisation of the echo would differ from them, and everything after it would be computed again.
+"""
+
+import hashlib
+from array import array
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import NamedTuple
+
+from hotzone.compression.conversation import Conversation, Message, with_calls
+from hotzone.compression.records import Records
+from hotzone.models.control_tokens import Markers, unescape
+from hotzone.server.chat.prompt.retrieval import RETRIEVE
+
+
+@dataclass(frozen=True)
+class Generated:
+    """One run of the model. A reply has several if the server answered tool calls within it."""
+
+    message: Message
+    offset: int
+    """The length of the rendered prompt that it continued."""
+    prompt_digest: bytes
+    tokens: "array[int]"
+    """Those that were delivered whole, without the end token."""
+    tail: str
+    """The delivered part of a token that a stop string cut."""
+    text: str
+    """Of the tokens and the tail."""
+    results: tuple[Message, ...] = ()
+    """The server's answers."""
+
+
+class Splice(NamedTuple):
+    start: int
+    stop: int
+    generated: Generated
+
+
+def text_digest(rendered: str) -> bytes:
+    return hashlib.sha256(unescape(rendered).encode()).digest()
+
+
+def remember(name: bytes, rounds: Sequence[Generated], records: Records) -> None:
+    """`name` is that of the request's messages followed by the reply as the client saw it."""
+    size = sum(
+        24 * len(one.tokens) + sum(result.content.__sizeof__() for result in one.results) + 500 for one in rounds
+    )
+    records.put("reply", name, value=tuple(rounds), size=size)
+
+
+def recall(conversation: Conversation, names: Sequence[bytes], records: Records) -> dict[int, tuple[Generated, ...]]:
+    """By message index, the replies that are ours. `names[n]` names the first n messages."""
+    replies = (index for index, message in enumerate(conversation.messages) if message.role == "assistant")
+    return {index: rounds for index in replies if (rounds := records.get("reply", names[index + 1]))}
+
+
+def restore(conversation: Conversation, ours: dict[int, tuple[Generated, ...]]) -> Conversation:
+    """Each echo in the form that we wrote it, with the exchanges that the client never saw."""
+    messages: list[Message] = []
+    for index, echo in enumerate(conversation.messages):
+        if index not in ours:
+            messages.append(echo)
+            continue
+        ids = (call.id for call in echo.tool_calls)  # the client's results go by these
+        for one in ours[index]:
+            calls = tuple(
+                call if call.name == RETRIEVE else replace(call, id=next(ids, call.id))
+                for call in one.message.tool_calls
+            )
+            messages += [replace(one.message, tool_calls=calls), *one.results]
+    mixed = any(rounds[-1].results for rounds in ours.values())
+    return replace(conversation, messages=tuple(_in_order_of_calls(messages) if mixed else messages))
+
+
+def _in_order_of_calls(messages: list[Message]) -> list[Message]:
+    """Most templates write no ids, so only its place says which call a result answers."""
+    places, caller = [], 0
+    for index, (message, call) in enumerate(with_calls(messages)):
+        caller = index if message.tool_calls else caller
+        is_ours = call and any(other.name == RETRIEVE for other in messages[caller].tool_calls)
+        places.append((caller, 1 + messages[caller].tool_calls.index(call)) if call and is_ours else (index, 0))
+    return [message for _, message in sorted(zip(places, messages, strict=True), key=lambda pair: pair[0])]
+
+
+class Splicer:
+    def __init__(self, markers: Markers, end_tokens: Collection[int]) -> None:
+        self._markers = markers
+        self._names = {token: marker for marker, token in markers.ids.items()}
+        self._end_markers = {self._names[token] for token in end_tokens if token in self._names}
+
+    def find(self, rendered: str, history: Sequence[Generated]) -> Iterator[Splice]:
+        """Where the template wrote each reply, if it follows the same prompt as when it was generated."""
+        hasher, hashed, free = hashlib.sha256(), 0, 0
+        for generated in sorted(history, key=lambda one: one.offset):
+            hasher.update(unescape(rendered[hashed : generated.offset]).encode())
+            hashed = generated.offset
+            if (
+                hashed >= free
+                and hasher.digest() == generated.prompt_digest
+                and (stop := self._end(rendered, generated))
+            ):
+                yield Splice(generated.offset, stop, generated)
+                free = stop
+
+    def _end(self, rendered: str, generated: Generated) -> int | None:
+        """None if the template wrote other control tokens than the model did, or left something out."""
+        start, message = generated.offset, generated.message
+        own = [self._names[token] for token in generated.tokens if token in self._names]
+        written = list(islice(self._markers.pattern.finditer(rendered, start), len(own) + 1))
+        if [match[0] for match in written[: len(own)]] != own:
+            return None
+        if len(written) > len(own) and written[-1][0] in self._end_markers:
+            stop = written[-1].start()
+            span = unescape(rendered[start:stop])
+            return stop if all(part.strip() in span for part in (message.content, message.reasoning or "")) else None
+        # With no end token to show where the reply stops, only its very text will do.
+        text = generated.text
+        stop = start + len(text)
+        same = rendered.startswith(text, start) and not any(match.start() < stop for match in written[len(own) :])
+        return stop if same else None

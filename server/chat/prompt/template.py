@@ -1,0 +1,125 @@
+"""A conversation as the text that the model's chat template makes of it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from transformers import PreTrainedTokenizerFast
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from hotzone.compression.conversation import Conversation, Message, Tool, ToolCall
+from hotzone.compression.records import Records
+from hotzone.models.control_tokens import Markers, unescape
+from hotzone.server.chat.prompt.adaptation import Adapter, Entry
+from hotzone.server.engine.request import RequestError
+
+# Arguments of the renderer itself, and variables through which a client could spell the template's markers.
+_RESERVED = re.compile(
+    r"messages|conversations?|tools|chat_template|tokenize\w*|return_\w+|self"
+    r"|add_generation_prompt|continue_final_message|\w+_token"
+)
+
+
+Ending: TypeAlias = Literal["reply", "open", "closed"]
+"""Where a prompt stops: at the start of a reply, inside its last message, or after that."""
+
+
+class Thinking(NamedTuple):
+    opening: str
+    closing: str
+    label: str = ""
+    """What follows the opening before the thought itself."""
+
+
+THINKING = (
+    Thinking("<think>", "</think>"),
+    Thinking("[THINK]", "[/THINK]"),
+    Thinking("<|channel>", "<channel|>", "thought"),
+)
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, source: str | None = None) -> None:
+        self.markers = Markers(tokenizer)
+        self._special_tokens = tokenizer.special_tokens_map
+        self.source: str = source or (tokenizer.get_chat_template(tools=[]) if tokenizer.chat_template else "")
+        split_at = re.findall(r"""split\(\s*['"]([^'"]+)['"]""", self.source)
+        self._parsed_markers = frozenset(split_at) & self.markers.ids.keys()
+        self.adapter = Adapter(self._apply)
+        self.thinking = next((thinking for thinking in THINKING if thinking.closing in self.source), None)
+
+    def render(
+        self,
+        conversation: Conversation,
+        variables: Mapping[str, Any],
+        ending: Ending = "reply",
+        records: Records | None = None,
+    ) -> str:
+        """Escaped text, for `Markers.encode`."""
+        if not self.source:
+            raise RequestError("this model has no chat template: start the server with --chat-template FILE")
+        if not conversation.messages:
+            raise RequestError("there are no messages")
+        if reserved := next(filter(_RESERVED.fullmatch, variables), None):
+            raise RequestError(f"chat_template_kwargs may not set {reserved!r}")
+        escape = self.markers.escape_json
+        entries = [self._remembered(message, records) for message in conversation.messages]
+        messages, tools = self.adapter.adapt(entries, escape(conversation.tools))
+        return self._apply(messages, tools, ending, escape(dict(variables)))
+
+    def _apply(
+        self, messages: list[Entry], tools: Sequence[Tool], ending: Ending = "reply", variables: Mapping[str, Any] = {}
+    ) -> str:
+        try:
+            # What apply_chat_template calls, without the deep copy of every message that it makes first.
+            (text,), _ = render_jinja_template(
+                [messages],
+                tools=tools or None,
+                chat_template=self.source,
+                add_generation_prompt=ending == "reply",
+                continue_final_message=ending == "open",
+                **self._special_tokens,
+                **variables,
+            )
+            return text
+        except Exception as error:  # a template is a program, and can raise anything
+            raise RequestError(f"the chat template refused the request: {unescape(str(error))}") from error
+
+    def _remembered(self, message: Message, records: Records | None) -> Entry:
+        entry: Entry | None = records.get("entry", message) if records else None
+        if entry is None:
+            entry = self._escaped(message)
+            if records:
+                records.put("entry", message, value=entry, size=3 * message.size)
+        return entry
+
+    def _escaped(self, message: Message) -> dict[str, Any]:
+        fields = {
+            "reasoning_content": message.reasoning,
+            "tool_calls": [_call(call) for call in message.tool_calls] or None,
+            "tool_call_id": message.tool_call_id,
+            "name": message.name,
+        }
+        present = self.markers.escape_json({key: value for key, value in fields.items() if value is not None})
+        escaped = {"role": message.role, "content": self.markers.escape(message.content), **present}
+        if message.role == "assistant" and any(marker in message.content for marker in self._parsed_markers):
+            escaped["content"] = self._spare_parsed_markers(message.content, escaped)
+        return escaped
+
+    def _spare_parsed_markers(self, content: str, message: dict[str, Any]) -> str:
+        """Some templates cut reasoning out of a reply by its markers. Spare no more of them than that takes."""
+
+        def sparing(end: int) -> str:
+            return self.markers.escape(content, lambda match: match[1] in self._parsed_markers and match.start() <= end)
+
+        def outcome(text: str) -> str:
+            exchange = [{"role": "user", "content": "?"}, {**message, "content": text, "tool_calls": []}]
+            return unescape(self._apply(exchange * 2, (), "closed"))
+
+        *fewer, everything = map(sparing, sorted({-1, *map(content.rfind, self._parsed_markers)}))
+        intended = outcome(everything)
+        return next((text for text in fewer if outcome(text) == intended), everything)
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.values}}

@@ -1,0 +1,182 @@
+"""One choice of a turn: generate, parse, answer the model's retrievals, and go on."""
+
+import asyncio
+from array import array
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import replace
+from itertools import accumulate, takewhile
+
+from hotzone.compression.conversation import Message, ToolCall
+from hotzone.server.chat.prompt import retrieval
+from hotzone.server.chat.prompt.builder import Prompt
+from hotzone.server.chat.prompt.echoes import Generated, text_digest
+from hotzone.server.chat.prompt.retrieval import MAX_EXCHANGES, RETRIEVE
+from hotzone.server.chat.prompt.template import ChatTemplate
+from hotzone.server.chat.prompt.tools import functions_of
+from hotzone.server.chat.reply.events import Arguments, CallStarted, Content, Ended, Event, Scored, Text
+from hotzone.server.chat.reply.grammar import Grammars
+from hotzone.server.chat.reply.parsing import ReplyParser, Syntax, message_of
+from hotzone.server.chat.reply.tool_formats.source import TOKEN_SIGN
+from hotzone.server.chat.types import Turn
+from hotzone.server.engine.engine import Engine
+from hotzone.server.engine.request import Finish, Request, RequestError
+
+
+class Voice:
+    """How this model writes a reply: what all of a server's replies have in common."""
+
+    def __init__(self, engine: Engine, template: ChatTemplate) -> None:
+        self.engine, self.template = engine, template
+        ids, form = template.markers.ids, template.adapter.call_format
+        closing = template.markers.pattern.match(template.adapter.after_reply.lstrip())
+        self.end_tokens = engine.end_tokens | {
+            ids[name] for name in (closing and closing[0], form.end_of_turn) if name in ids
+        }
+        self._grammars = Grammars(engine, template.markers, self.end_tokens)
+
+    def request(self, turn: Turn, prompt: Prompt, *, may_retrieve: bool = True) -> tuple[Request, Syntax]:
+        """Raises RequestError if the demands cannot be met."""
+        demands, sampling, ids = turn.request.demands, turn.request.sampling, self.template.markers.ids
+        functions = functions_of(turn.prompter.tools)
+        if unknown := set(demands.only or ()) - functions.keys():
+            raise RequestError(f"tool_choice names {min(unknown)!r}, which is not among the tools")
+        may_retrieve &= demands.allow_retrieval
+        callable_ = [
+            function
+            for name, function in functions.items()
+            if demands.calls != "none" and name in (demands.only or [name]) and (may_retrieve or name != RETRIEVE)
+        ]
+        if demands.calls == "required" and not callable_:
+            raise RequestError("tool_choice requires a call, but there are no tools")
+
+        form, thinking = self.template.adapter.call_format, self.template.thinking
+        ending = prompt.rendered[-40:].rstrip()
+        in_thought = bool(thinking and ending.endswith(thinking.opening + thinking.label))
+        if thinking and (turn.request.ending == "open" or ending.endswith(thinking.closing)) and not in_thought:
+            thinking = None
+        syntax = Syntax(ids, thinking, in_thought, form if functions else None, functions)
+
+        grammar = None
+        restricted = len(callable_) < len(functions) or any(function.strict for function in callable_)
+        if (
+            demands.schema is not None
+            or demands.calls == "required"
+            or restricted
+            or (functions and not demands.several_calls)
+        ):
+            grammar = self._grammars.for_reply(syntax, callable_, demands)
+        visible = [*(thinking[:2] if thinking else ()), *((form.opening, *form.markers) if functions else ())]
+        spellings = {ids[marker]: (TOKEN_SIGN + marker).encode() for marker in visible if marker in ids}
+        marked = turn.request.lifetimes.items()
+        lifetimes = {
+            seconds: turn.prompter.tokens_through(turn.plan.compressed.conversation, count) for seconds, count in marked
+        }
+        stops = [*sampling.stop_token_ids, *(() if sampling.ignore_eos and not grammar else self.end_tokens)]
+        request = Request(
+            prompt.tokens,
+            replace(sampling, n=1, stop_token_ids=stops),
+            turn.request.scope,
+            None,
+            grammar,
+            spellings,
+            lifetimes,
+            turn.resume_points,
+            turn.conversation_id,
+        )
+        self.engine.check(request)
+        return request, syntax
+
+
+class Reply:
+    def __init__(self, voice: Voice, turn: Turn, choice: int, first: tuple[Request, Syntax]) -> None:
+        self._voice, self._turn, self._choice, self._first = voice, turn, choice, first
+        self.rounds: list[Generated] = []
+        self.finishes: list[Finish] = []
+        self._shown: list[Content] = []
+
+    @property
+    def message(self) -> Message:
+        """As the client saw it."""
+        return message_of(self._shown)
+
+    async def events(self, on_first_token: Callable[[], object]) -> AsyncGenerator[Event, None]:
+        prompt, (request, syntax) = self._turn.prompt, self._first
+        while True:
+            async with aclosing(self._round(prompt, request, syntax)) as events:
+                async for event in events:
+                    on_first_token()
+                    if event:
+                        yield event
+            calls, finish = self.rounds[-1].message.tool_calls, self.finishes[-1]
+            retrievals = [call for call in calls if self._is_hidden(call.name)]
+            if not retrievals:
+                break
+            await asyncio.to_thread(self._answer, retrievals)
+            if len(retrievals) < len(calls) or finish.reason == "length":
+                break
+            try:
+                prompt, (request, syntax) = await asyncio.to_thread(self._next_round)
+            except RequestError:  # no room is left to go on in
+                self.finishes[-1] = replace(finish, reason="length")
+                break
+        yield Ended(self._choice, self.finishes[-1])
+
+    def _is_hidden(self, tool: str) -> bool:
+        return self._turn.retrieves and tool == RETRIEVE
+
+    async def _round(self, prompt: Prompt, request: Request, syntax: Syntax) -> AsyncGenerator[Event | None, None]:
+        """It yields at least once for each of the engine's outputs."""
+        sampling = request.sampling
+        spent = sum(finish.generated_tokens for finish in self.finishes)
+        seed = None if sampling.seed is None else sampling.seed + self._choice * 2**64
+        limit = None if sampling.max_tokens is None else sampling.max_tokens - spent
+        request = replace(request, sampling=replace(sampling, seed=seed, max_tokens=limit))
+
+        parser, parsed, tokens, texts, hiding = ReplyParser(syntax, self._choice), [], [], [], False
+        needs_break = any(isinstance(event, Text) for event in self._shown)
+        async with aclosing(self._voice.engine.stream(request)) as outputs:
+            async for output in outputs:
+                tokens += output.tokens
+                texts.append(output.text)
+                yield Scored(self._choice, output.logprobs) if output.logprobs else None
+                for event in parser.feed(output.text, last=bool(output.finish)):
+                    parsed.append(event)
+                    hiding = self._is_hidden(event.name) if isinstance(event, CallStarted) else hiding
+                    if hiding and isinstance(event, CallStarted | Arguments):
+                        continue
+                    if needs_break and isinstance(event, Text):  # between what two rounds say
+                        event, needs_break = replace(event, text="\n\n" + event.text), False
+                    self._shown.append(event)
+                    yield event
+                self.finishes += filter(None, [output.finish])
+        delivered, tail = self._delivered(request, tokens, "".join(texts))
+        digest, text = text_digest(prompt.rendered), self._voice.engine.token_bytes.spell(delivered) + tail
+        self.rounds.append(
+            Generated(message_of(parsed), len(prompt.rendered), digest, array("I", delivered), tail, text)
+        )
+
+    def _delivered(self, request: Request, tokens: list[int], text: str) -> tuple[list[int], str]:
+        finish, spellings = self.finishes[-1], self._voice.engine.token_bytes
+        if finish.stop_string is None:
+            return tokens[:-1] if finish.reason == "stop" else tokens, ""
+        data = text.encode()
+        sizes = (len(request.spellings.get(t) or spellings.as_text(t)) for t in tokens)
+        ends = list(takewhile(len(data).__ge__, accumulate(sizes)))
+        while ends and data[ends[-1] : ends[-1] + 1] and data[ends[-1]] & 0xC0 == 0x80:  # in mid-character
+            ends.pop()
+        return tokens[: len(ends)], data[ends[-1] if ends else 0 :].decode().replace(TOKEN_SIGN, "")
+
+    def _answer(self, calls: list[ToolCall]) -> None:
+        turn, finish, markers = self._turn, self.finishes[-1], self._voice.template.markers
+        room = (self._voice.engine.context - finish.prompt_tokens - finish.generated_tokens) // (2 * len(calls))
+
+        def result(call: ToolCall) -> Message:
+            text = retrieval.answer(call, turn.plan.compressed, room, markers.count)
+            return Message("tool", text, tool_call_id=call.id)
+
+        self.rounds[-1] = replace(self.rounds[-1], results=tuple(map(result, calls)))
+
+    def _next_round(self) -> tuple[Prompt, tuple[Request, Syntax]]:
+        prompt = self._turn.prompter.after(self._turn.plan.compressed.conversation, self.rounds)
+        return prompt, self._voice.request(self._turn, prompt, may_retrieve=len(self.rounds) < MAX_EXCHANGES)

@@ -1,0 +1,71 @@
+"""A chat request, and what is known about it once it is ready for the engine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from hotzone.compression.conversation import Conversation
+from hotzone.compression.modes import Mode
+from hotzone.compression.session import Plan
+from hotzone.server.cache.hashing import Scope
+from hotzone.server.chat.prompt.builder import Prompt, Prompter
+from hotzone.server.chat.prompt.template import Ending
+from hotzone.server.chat.sessions.history import Outline, PastTurn
+from hotzone.server.engine.request import Sampling
+
+
+@dataclass(frozen=True)
+class Demands:
+    """What the client requires of the reply."""
+
+    calls: Literal["auto", "none", "required"] = "auto"
+    only: tuple[str, ...] | None = None
+    """The tools that may be called, if not all."""
+    several_calls: bool = True
+    schema: dict[str, Any] | None = None
+    """Of an answer in JSON."""
+    strict: bool = False
+
+    @property
+    def allow_retrieval(self) -> bool:
+        return self.calls == "auto" and self.only is None and self.schema is None
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    conversation: Conversation
+    sampling: Sampling = field(default_factory=Sampling)
+    scope: Scope = field(default_factory=Scope)
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    mode: Mode | None = None
+    """By default, the server's."""
+    demands: Demands = field(default_factory=Demands)
+    ending: Ending = "reply"
+    lifetimes: Mapping[int, int] = field(default_factory=dict)
+    """By seconds: how many of the leading messages the client marked to be kept for that long."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    request: ChatRequest
+    plan: Plan
+    prompter: Prompter
+    prompt: Prompt
+    plain: Prompter
+    """Without the retrieval tool."""
+    outline: Outline
+    previous: PastTurn | None
+    conversation_id: str
+    expired: bool
+    """Whether the previous turn is longer ago than the cache keeps anything."""
+    resume_points: tuple[int, ...]
+
+    @property
+    def retrieves(self) -> bool:
+        return self.prompter is not self.plain
+
+    @cached_property
+    def original_tokens(self) -> int:
+        """What the prompt would have taken without compression. Only the report needs it, so it can wait."""
+        return len(self.plain(self.request.conversation, limited=False).tokens)

@@ -1,0 +1,82 @@
+"""How much memory is free, whether a model fits, and what is then left for its cache."""
+
+import ctypes
+import platform
+from pathlib import Path
+
+import psutil
+import torch
+
+from hotzone.kernels.batch import Span, blocks_for
+from hotzone.kernels.reference import Kernels
+from hotzone.models.decoder import Decoder
+from hotzone.models.errors import ModelError
+from hotzone.models.families.config import ModelConfig
+from hotzone.models.footprint import INT4, INT8, Footprint
+from hotzone.server.engine.execution.runner import Runner
+from hotzone.server.sizes import GIB, format_size
+
+_CGROUP = Path("/sys/fs/cgroup")
+_SAMPLER_COPIES = 6  # float32 copies of a step's logits that sampling holds at its peak, sorting included
+_ROOM_FOR_WEIGHTS = 0.8  # of free memory, in advice: the cache needs some too
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    limits = [psutil.virtual_memory().available]
+    # In a container the machine's free memory is not ours to take.
+    for file in (_CGROUP / "memory.max", _CGROUP / "memory" / "memory.limit_in_bytes"):
+        if file.is_file() and (limit := file.read_text().strip()).isdigit():
+            limits.append(int(limit) - psutil.Process().memory_info().rss)
+    return min(limits)
+
+
+def return_freed_memory() -> None:
+    """glibc would keep the hundreds of megabytes that loading weights has used and freed."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def refuse_if_too_large(config: ModelConfig, kernels: Kernels, *, int8: bool) -> None:
+    footprint, dtype, free = Footprint.of(config), kernels.dtype, free_bytes(kernels.device)
+    needed, room = footprint.size(dtype, config.scheme or (INT8 if int8 else None)), _ROOM_FOR_WEIGHTS * free
+    if needed <= free:
+        return
+    smallest = footprint.size(torch.bfloat16, INT4)
+    options = {
+        "--dtype bfloat16": footprint.size(torch.bfloat16, config.scheme),
+        "--quantization int8": footprint.size(dtype, config.scheme or INT8),
+        "a 4-bit checkpoint of it": smallest,
+    }
+    fitting = [f"{option} ({format_size(size)})" for option, size in options.items() if size <= room]
+    billions = footprint.parameters / 1e9
+    smaller = (
+        f"a model of about {billions * room / needed:.3g} billion parameters, "
+        f"or of {billions * room / smallest:.3g} billion in 4 bits"
+    )
+    raise ModelError(
+        f"this model's {billions:,.1f} billion parameters need {format_size(needed)}, but {kernels.device} has "
+        f"{format_size(free)} free. What would fit: {', or '.join(fitting) or smaller}"
+    )
+
+
+def default_pool_bytes(model: Decoder, token_budget: int, max_running: int) -> int:
+    device = model.kernels.device
+    if device.type != "cuda":
+        return min(4 * GIB, free_bytes(device) // 4)
+    working = _largest_step_bytes(model, token_budget) + _SAMPLER_COPIES * 4 * max_running * model.config.vocabulary
+    free = free_bytes(device)
+    return max(0, free - working - max(GIB // 2, free // 20))  # the margin is for graphs and fragmentation
+
+
+def _largest_step_bytes(model: Decoder, token_budget: int) -> int:
+    tokens = min(token_budget, model.config.context)
+    blocks = [0] * blocks_for(tokens)
+    spans = [Span([0] * tokens, 0, blocks, window_blocks=blocks)] * (token_budget // tokens)
+    runner = Runner(model, dict.fromkeys(model.states, 1), token_budget, len(spans))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    model.logits(runner.forward(spans))
+    return torch.cuda.max_memory_allocated() - before
