@@ -78,10 +78,12 @@ def tokenised() -> dict[str, list[dict]]:
     result: dict[str, list[dict]] = {"off": [], "cache": []}
     for mode, turns in result.items():
         last: list[int] = []
-        messages = compress(session.messages, mode, lambda text: len(template.markers.encode_text(text)))
+        messages = compress(session.messages, mode, lambda text: len(template.control_tokens.encode_text(text)))
         whole = read_conversation(messages, session.tools)
         for end in session.turns():
-            tokens = list(template.markers.encode(template.render(replace(whole, messages=whole.messages[:end]), {})))
+            tokens = list(
+                template.control_tokens.encode(template.render(replace(whole, messages=whole.messages[:end]), {}))
+            )
             kept = len(os.path.commonprefix([last, tokens]))
             turns.append({"kept": kept, "new": tokens[kept:]})
             last = tokens

@@ -35,7 +35,7 @@ def recorded_replies(sessions: list[Session], template: ChatTemplate, end_token:
         for end in session.turns():
             before = template.render(replace(whole, messages=whole.messages[:end]), {})
             after = template.render(replace(whole, messages=whole.messages[: end + 1]), {}, "closed")
-            tokens = list(template.markers.encode(after.removeprefix(before)))
+            tokens = list(template.control_tokens.encode(after.removeprefix(before)))
             replies.append(tokens[: tokens.index(end_token) + 1])
     return replies
 

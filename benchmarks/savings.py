@@ -54,8 +54,8 @@ def savings(title: str, sessions: list[Session], mode: Mode, folds: frozenset[st
             kept, facts = kept + found.kept, facts + found.facts
         source = session.name.rpartition("-")[0] or session.name
         for index, form in turn.plan.compressed.forms.items():
-            before[source] += TEMPLATE.markers.count(recorded[index].content)
-            after[source] += TEMPLATE.markers.count(form.text)
+            before[source] += TEMPLATE.control_tokens.count(recorded[index].content)
+            after[source] += TEMPLATE.control_tokens.count(form.text)
     shares = ", ".join(f"{source} {1 - after[source] / before[source]:.1%}" for source in before)
     print(
         f"{title}: {1 - after.total() / before.total():.1%} of {before.total():,} tokens saved by the last turn "

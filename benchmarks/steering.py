@@ -14,17 +14,17 @@ from torch import Tensor
 from hotzone.server.api.access import Access
 from hotzone.server.api.app import create_app
 from hotzone.server.chat.service import Chat
-from hotzone.server.engine.core import Core
+from hotzone.server.engine.core import EngineCore
 from hotzone.server.engine.execution.sampler import Draw
-from hotzone.server.engine.output.request_state import Generation
+from hotzone.server.engine.output.request_state import RequestState
 
 
 class Steering:
     """The real sampler still runs, and then its choice is overruled. Nothing else in the engine sees the script."""
 
-    def __init__(self, core: Core, script_for: Callable[[Sequence[int]], list[int] | None]) -> None:
+    def __init__(self, core: EngineCore, script_for: Callable[[Sequence[int]], list[int] | None]) -> None:
         self._core, self._script_for, self._sample = core, script_for, core.sample
-        self._scripts: WeakKeyDictionary[Generation, list[int]] = WeakKeyDictionary()
+        self._scripts: WeakKeyDictionary[RequestState, list[int]] = WeakKeyDictionary()
 
     def __enter__(self) -> None:
         self._core.sample = self._steer

@@ -14,7 +14,7 @@ import numpy as np
 from hotzone.server.cache.block_pool import BlockPool
 from hotzone.server.cache.hashing import Scope
 from hotzone.server.cache.kv_cache import KVCache
-from hotzone.server.cache.managers.attention import AttentionKeeper
+from hotzone.server.cache.managers.attention import AttentionManager
 from hotzone.server.engine.scheduling.scheduler import Job, Scheduler
 
 BLOCK = 64
@@ -33,7 +33,7 @@ def read_prompts(folder: Path) -> list[list[int]]:
 
 def computed_tokens(prompts: list[list[int]], pool_blocks: int) -> tuple[int, int]:
     """Tokens that were not cached, and last tokens of wholly cached prompts, which are computed for their logits."""
-    cache = KVCache([AttentionKeeper(BlockPool(pool_blocks), BLOCK)], BLOCK)
+    cache = KVCache([AttentionManager(BlockPool(pool_blocks), BLOCK)], BLOCK)
     scheduler: Scheduler[Job] = Scheduler(cache, token_budget=8192, max_running=1)
     computed = repeated = 0
     for blocks in prompts:

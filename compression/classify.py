@@ -16,7 +16,7 @@ from hotzone.compression.text.lines import GUTTER, SPACED_GUTTER
 from hotzone.compression.text.shell import Pipeline, pipelines, program_of
 
 
-class Kind(Enum):
+class ContentKind(Enum):
     FILE = auto()
     """A file's text."""
     EXCERPT = auto()
@@ -30,7 +30,7 @@ class Kind(Enum):
 
 
 class Origin(NamedTuple):
-    kind: Kind
+    kind: ContentKind
     file: str | None = None
     """The one file that the call reads, searches or writes."""
     changes: bool = False
@@ -93,38 +93,38 @@ HUNK = re.compile(r"^(?:\x1b\[[\d;]*m)?@@ -\d", re.MULTILINE)
 def classify(call: ToolCall | None, text: str) -> Origin:
     """The content can only make the judgement more careful, except that an editor may show a directory."""
     origin = origin_of(call)
-    if origin.kind is not Kind.FILE and HUNK.search(text):
-        return origin._replace(kind=Kind.EXCERPT)
-    if origin.kind is Kind.UNKNOWN and (_looks_like_code(text) or _mentions(call, _PRINTS_A_FILE)):
-        return origin._replace(kind=Kind.FILE)
+    if origin.kind is not ContentKind.FILE and HUNK.search(text):
+        return origin._replace(kind=ContentKind.EXCERPT)
+    if origin.kind is ContentKind.UNKNOWN and (_looks_like_code(text) or _mentions(call, _PRINTS_A_FILE)):
+        return origin._replace(kind=ContentKind.FILE)
     if origin.command is None and origin.file and text.count(f"\n{origin.file}/") > text.count("\n") / 2:
-        return origin if origin.kind is Kind.EXCERPT else Origin(Kind.LISTING)
+        return origin if origin.kind is ContentKind.EXCERPT else Origin(ContentKind.LISTING)
     return origin
 
 
 def origin_of(call: ToolCall | None) -> Origin:
     if call is None:
-        return Origin(Kind.UNKNOWN)
+        return Origin(ContentKind.UNKNOWN)
     words = {word.lower() for word in _NAME_WORD.findall(call.name)}
     if words & _SHELL_WORDS:
         command = _argument(call, _COMMAND_KEYS)
         directory = _argument(call, ("workdir", "cwd")) or ""
-        return Origin(Kind.UNKNOWN) if command is None else _of_command(command, directory)
+        return Origin(ContentKind.UNKNOWN) if command is None else _of_command(command, directory)
     path = _argument(call, _PATH_KEYS)
     file = posixpath.normpath(path) if path else None
     if words & _SEARCH_WORDS or ("search" in words and words & (_FILE_WORDS | _LISTING_WORDS)):
-        return Origin(Kind.EXCERPT, file if file and "." in posixpath.basename(file)[1:] else None)
+        return Origin(ContentKind.EXCERPT, file if file and "." in posixpath.basename(file)[1:] else None)
     if words & _LISTING_WORDS or words == {"list"} or (words & {"list", "find"} and words & {"file", "files"}):
-        return Origin(Kind.LISTING)
+        return Origin(ContentKind.LISTING)
     if call.name in _OPEN_FILE_TOOLS and not any(map(_FILE_KEY.search, call.values)):
-        return Origin(Kind.FILE, None, call.name in _CHANGE_WORDS, GUTTER, uses_open_file=True)
+        return Origin(ContentKind.FILE, None, call.name in _CHANGE_WORDS, GUTTER, uses_open_file=True)
     if words & _FILE_WORDS or any(map(_FILE_KEY.search, call.values)):
         is_opencode = call.name == "read" and "filePath" in call.values
         gutter = SPACED_GUTTER if is_opencode else GUTTER if call.name in _NUMBERING_TOOLS else None
         # An editor with several functions names the one that is meant in its `command` argument.
         action = set(_NAME_WORD.findall(_argument(call, _COMMAND_KEYS) or "")) or words
-        return Origin(Kind.FILE, file, bool(action & _CHANGE_WORDS), gutter)
-    return Origin(Kind.DATA if words & _API_WORDS and not names_json_file(call) else Kind.UNKNOWN)
+        return Origin(ContentKind.FILE, file, bool(action & _CHANGE_WORDS), gutter)
+    return Origin(ContentKind.DATA if words & _API_WORDS and not names_json_file(call) else ContentKind.UNKNOWN)
 
 
 def names_json_file(call: ToolCall | None) -> bool:
@@ -146,37 +146,39 @@ def _of_command(command: str, directory: str) -> Origin:
     changes = bool(_WRITES.search(command))
     if written := _WRITTEN_FILE.search(command.partition("\n")[0]):
         path = posixpath.normpath(posixpath.join(directory, written[1]))
-        return Origin(Kind.FILE, path, changes=True, command=command)
+        return Origin(ContentKind.FILE, path, changes=True, command=command)
     try:
         parts = [part for part in pipelines(command, directory) if program_of(part.stages[0]) not in _SILENT]
     except ValueError:
-        return Origin(Kind.FILE, changes=changes, command=command)
+        return Origin(ContentKind.FILE, changes=changes, command=command)
     kinds = {_kind_of(part) for part in parts}
-    if careful := next((kind for kind in (Kind.FILE, Kind.EXCERPT) if kind in kinds), None):
+    if careful := next((kind for kind in (ContentKind.FILE, ContentKind.EXCERPT) if kind in kinds), None):
         file = _file_of(parts[0]) if len(parts) == 1 else None
         return Origin(careful, file, changes, GUTTER if all(map(_numbers_lines, parts)) else None, command)
-    is_sure = len(parts) == 1 and not (Kind.DATA in kinds and (_JSON_FILE.search(command) or _DOWNLOAD.search(command)))
-    return Origin(kinds.pop() if is_sure else Kind.UNKNOWN, changes=changes, command=command)
+    is_sure = len(parts) == 1 and not (
+        ContentKind.DATA in kinds and (_JSON_FILE.search(command) or _DOWNLOAD.search(command))
+    )
+    return Origin(kinds.pop() if is_sure else ContentKind.UNKNOWN, changes=changes, command=command)
 
 
-def _kind_of(pipeline: Pipeline) -> Kind:
+def _kind_of(pipeline: Pipeline) -> ContentKind:
     first, *later = pipeline.stages
     program = program_of(first)
     if program in _SEARCHERS and not any(program_of(stage) == "xargs" for stage in later):
-        return Kind.EXCERPT
+        return ContentKind.EXCERPT
     # Another program may run the reader, as in `docker exec web cat x` or `ssh host 'cat x'`. A reader
     # after a pipe only filters, so `pytest | tail` is still a log, unless xargs hands it files.
     sources = [first, *(stage for stage in later if program_of(stage) == "xargs")]
     mentioned = {program} | {posixpath.basename(word) for stage in sources for word in " ".join(stage).split()}
     if mentioned & _READERS or program in _REFORMATTERS:
-        return Kind.FILE
+        return ContentKind.FILE
     if mentioned & _SEARCHERS:
-        return Kind.EXCERPT
+        return ContentKind.EXCERPT
     if not all(program_of(stage) in _FILTERS for stage in later):
-        return Kind.UNKNOWN
+        return ContentKind.UNKNOWN
     if program in _LISTERS and _RUNS_OTHERS.isdisjoint(first):
-        return Kind.LISTING
-    return Kind.DATA if program in _API_CLIENTS else Kind.UNKNOWN
+        return ContentKind.LISTING
+    return ContentKind.DATA if program in _API_CLIENTS else ContentKind.UNKNOWN
 
 
 def _file_of(pipeline: Pipeline) -> str | None:

@@ -73,7 +73,7 @@ class ToolCall:
         return parsed if isinstance(parsed, dict) else {"arguments": self.arguments}
 
     @cached_property
-    def meaning(self) -> bytes:
+    def content_hash(self) -> bytes:
         """The same for two calls that differ only in their ids and in how their arguments are serialised."""
         return digest(self.name, json.dumps(self.values, sort_keys=True))
 
@@ -95,11 +95,11 @@ class Message:
         return len(self.content) + len(self.reasoning or "") + sum(len(call.arguments) for call in self.tool_calls)
 
     @cached_property
-    def meaning(self) -> bytes:
+    def content_hash(self) -> bytes:
         """Ignores ids, and the white space that clients trim from a reply."""
         if self.role != "assistant":
             return digest(self.role, self.content)
-        calls = (call.meaning for call in self.tool_calls)
+        calls = (call.content_hash for call in self.tool_calls)
         return digest(self.role, self.content.strip(), (self.reasoning or "").strip(), *calls)
 
 

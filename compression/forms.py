@@ -67,23 +67,23 @@ def compress_to_levels(
         if message.role == "tool":
             if (call.name if call else message.name) in policy.kept_tools:
                 level = Level.AS_SENT
-            name = digest(name, message.meaning, call.meaning if call else b"", bytes([level]))
+            name = digest(name, message.content_hash, call.content_hash if call else b"", bytes([level]))
             number = len(forms) + 1
             form: Form | None = records.get("form", name)
             if form is None:
                 result = Result(message.content, call, Level(level), number, shown.sources)
-                if call and call.meaning in last_result and _insists(result, *last_result[call.meaning]):
+                if call and call.content_hash in last_result and _insists(result, *last_result[call.content_hash]):
                     result = result._replace(level=min(result.level, Level.FOLDED), sources=None)
                 form = compress_result(result, policy, count)
                 failures += form.failed
                 records.put("form", name, value=form, size=form.size)
             forms[index] = form
             if call:
-                last_result[call.meaning] = number, form
+                last_result[call.content_hash] = number, form
             if form.text != message.content:
                 message = replace(message, content=form.text)
         elif message.role != "system":
-            name = digest(name, message.meaning)
+            name = digest(name, message.content_hash)
         messages.append(message)
         shown.add(message, call, forms.get(index))
     return Compressed(replace(conversation, messages=tuple(messages)), bytes(levels), forms, failures)

@@ -76,7 +76,7 @@ class SessionEngine:
         Without `may_elide`, what is already elided stays so, and nothing is added to it.
         """
         messages = conversation.messages
-        names = prefix_digests(message.meaning for message in messages)
+        names = prefix_digests(message.content_hash for message in messages)
         hot = next((seen[:n] for n in reversed(range(len(names))) if (seen := records.get("levels", names[n]))), b"")
 
         def build(levels: bytes) -> Compressed:
@@ -106,12 +106,12 @@ def _deepest_levels(messages: Sequence[Message]) -> bytes:
         replies_since += message.role == "assistant"
         if message.role != "tool":
             levels.append(Level.AS_SENT)
-        elif replies_since and call and _is_read_again(call, message.content, later_results.get(call.meaning)):
+        elif replies_since and call and _is_read_again(call, message.content, later_results.get(call.content_hash)):
             levels.append(Level.SUPERSEDED)
         else:
             levels.append(Level.STALE if replies_since >= _FRESH_REPLIES else Level.TRIMMED)
         if call:
-            later_results[call.meaning] = message.content
+            later_results[call.content_hash] = message.content
     return bytes(reversed(levels))
 
 

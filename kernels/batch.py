@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 BLOCK_SIZE = 64
-SHORT_SPAN = 16
+MAX_DECODE_TOKENS = 16
 """The most tokens that count as decoding: one, and a draft."""
 NO_SLOT = -1
 """Where a padding token is stored, where a first token's state comes from, and where an unwanted state goes."""
@@ -18,7 +18,7 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 
 
-class Kind(StrEnum):
+class LayerKind(StrEnum):
     """What a layer remembers of earlier tokens. Each kind has a pool, which `GET /cache` lists under this value."""
 
     FULL = "attention"
@@ -44,8 +44,8 @@ class Span(NamedTuple):
         return self.start + len(self.tokens)
 
     @property
-    def short(self) -> bool:
-        return len(self.tokens) <= SHORT_SPAN
+    def is_decode(self) -> bool:
+        return len(self.tokens) <= MAX_DECODE_TOKENS
 
 
 class Tile(NamedTuple):
@@ -86,27 +86,27 @@ class Run(NamedTuple):
 TILE_FIELDS, CHUNK_FIELDS, RUN_FIELDS = len(Tile._fields), len(Chunk._fields), len(Run._fields)
 
 
-class Pages(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """A step, as one kind of attention sees it."""
 
     positions: Tensor
     slots: Tensor
     """For each token, its block's number times BLOCK_SIZE, plus its place in the block."""
     tiles: Tensor
-    """Shared ones, then short ones, then long ones."""
+    """Shared ones, then decode ones, then prefill ones."""
     blocks: Tensor
     shared_tiles: int
-    short_tiles: int
-    short_tokens: int
+    decode_tiles: int
+    decode_tokens: int
 
 
-class Runs(NamedTuple):
-    """A step, as a recurrence sees it. Long spans come first."""
+class RecurrentMetadata(NamedTuple):
+    """A step, as a recurrence sees it. Prefill spans come first."""
 
     runs: Tensor
     chunks: Tensor
-    long_runs: int
-    long_chunks: int
+    prefill_runs: int
+    prefill_chunks: int
 
 
 class Batch(NamedTuple):
@@ -115,34 +115,34 @@ class Batch(NamedTuple):
     tokens: Tensor
     output_rows: Tensor
     """In the order in which the spans were given."""
-    pages: Mapping[Kind, Pages]
-    runs: Runs
+    attention: Mapping[LayerKind, AttentionMetadata]
+    recurrent: RecurrentMetadata
 
 
 class Layout(NamedTuple):
     """The sizes that fix where each part of a batch lies in one flat buffer, so that one copy uploads it."""
 
     tokens: int
-    short_tokens: int
-    """Those of short spans, which come first."""
+    decode_tokens: int
+    """Those of decode spans, which come first."""
     outputs: int
     shared_tiles: int
-    short_tiles: int
-    short_runs: int
-    short_chunks: int
-    long_tiles: int = 0
-    long_window_tiles: int = 0
-    long_runs: int = 0
-    long_chunks: int = 0
+    decode_tiles: int
+    decode_runs: int
+    decode_chunks: int
+    prefill_tiles: int = 0
+    prefill_window_tiles: int = 0
+    prefill_runs: int = 0
+    prefill_chunks: int = 0
 
     def sections(self) -> list[slice]:
         sizes = [
             *[self.tokens] * 4,
             self.outputs,
-            TILE_FIELDS * (self.shared_tiles + self.short_tiles + self.long_tiles),
-            TILE_FIELDS * (self.short_tiles + self.long_window_tiles),
-            RUN_FIELDS * (self.long_runs + self.short_runs),
-            CHUNK_FIELDS * (self.long_chunks + self.short_chunks),
+            TILE_FIELDS * (self.shared_tiles + self.decode_tiles + self.prefill_tiles),
+            TILE_FIELDS * (self.decode_tiles + self.prefill_window_tiles),
+            RUN_FIELDS * (self.prefill_runs + self.decode_runs),
+            CHUNK_FIELDS * (self.prefill_chunks + self.decode_chunks),
         ]
         # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
         starts = [0, *accumulate(size + -size % 4 for size in sizes)]
@@ -152,10 +152,16 @@ class Layout(NamedTuple):
     def view(self, buffer: Tensor) -> Batch:
         parts = (buffer[section] for section in self.sections())
         tokens, positions, slots, window_slots, output_rows, tiles, window_tiles, runs, chunks, blocks = parts
-        short = self.short_tiles, self.short_tokens
-        pages = {
-            Kind.FULL: Pages(positions, slots, tiles.view(-1, TILE_FIELDS), blocks, self.shared_tiles, *short),
-            Kind.WINDOW: Pages(positions, window_slots, window_tiles.view(-1, TILE_FIELDS), blocks, 0, *short),
+        decode = self.decode_tiles, self.decode_tokens
+        attention = {
+            LayerKind.FULL: AttentionMetadata(
+                positions, slots, tiles.view(-1, TILE_FIELDS), blocks, self.shared_tiles, *decode
+            ),
+            LayerKind.WINDOW: AttentionMetadata(
+                positions, window_slots, window_tiles.view(-1, TILE_FIELDS), blocks, 0, *decode
+            ),
         }
-        recurrent = Runs(runs.view(-1, RUN_FIELDS), chunks.view(-1, CHUNK_FIELDS), self.long_runs, self.long_chunks)
-        return Batch(tokens, output_rows, pages, recurrent)
+        recurrent = RecurrentMetadata(
+            runs.view(-1, RUN_FIELDS), chunks.view(-1, CHUNK_FIELDS), self.prefill_runs, self.prefill_chunks
+        )
+        return Batch(tokens, output_rows, attention, recurrent)

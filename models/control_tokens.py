@@ -51,7 +51,7 @@ def unescape(text: str) -> str:
     return text.replace(_SECRET, "")
 
 
-class Markers:
+class ControlTokens:
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
         added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
         self._added = {token.content: token for token in added.values() if _is_marker(token)}

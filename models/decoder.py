@@ -6,7 +6,7 @@ from rich.progress import track
 from torch import Tensor
 
 from hotzone.kernels.batch import Batch
-from hotzone.models.layers.sublayers import Layer, Memory, OwnInputs
+from hotzone.models.layers.sublayers import Layer, LayerCaches, PerLayerEmbeddings
 from hotzone.models.loading.builder import Builder
 from hotzone.models.states import states_of, tiling_of
 
@@ -30,11 +30,11 @@ class Decoder:
         # The head is linear, so Granite's divisor of the logits can be applied with the last norm's weight.
         self._norm = build.norm("norm", scale=1 / (config.option("logits_scaling") or 1))
         self._embed, self._head = build.vocabulary()
-        self._own_inputs = OwnInputs(build) if config.option("hidden_size_per_layer_input") else None
+        self._own_inputs = PerLayerEmbeddings(build) if config.option("hidden_size_per_layer_input") else None
         self._embedding_scale = config.embedding_scale(kernels.dtype)
         self._logit_cap = config.option("final_logit_softcapping")
 
-    def forward(self, batch: Batch, memory: Memory, outputs: Batch | None = None) -> Tensor:
+    def forward(self, batch: Batch, memory: LayerCaches, outputs: Batch | None = None) -> Tensor:
         """Store every token's states, and return the final hidden states of `batch.output_rows`.
 
         `outputs` is a batch of those rows' tokens alone. With it, the layers that store nothing skip all others.

@@ -4,7 +4,7 @@ import pytest
 import torch
 from steering import Steering
 
-from hotzone.kernels.batch import Kind
+from hotzone.kernels.batch import LayerKind
 from hotzone.kernels.reference import Kernels
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.execution import pool_sizes
@@ -56,18 +56,18 @@ def test_cold_warm_forked_chunked_and_batched(model):
         return [fork.finish.reused_tokens for fork in agreed(core, oracle, *prompts)]
 
     # A recurrent state is kept at a fork only once that has been seen.
-    assert forks(1) == ([0, 5, 101, 0] if Kind.RECURRENT in core.runner.pools else [5, 101, 128, 0])
+    assert forks(1) == ([0, 5, 101, 0] if LayerKind.RECURRENT in core.runner.pools else [5, 101, 128, 0])
     assert forks(2) == [5, 101, 128, 0]
 
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_under_pools_that_evict_and_preempt(model, monkeypatch, overlap):
     name, oracle = model
-    units = {Kind.FULL: 6, Kind.WINDOW: 4, Kind.RECURRENT: 13}
+    units = {LayerKind.FULL: 6, LayerKind.WINDOW: 4, LayerKind.RECURRENT: 13}
     monkeypatch.setattr(pool_sizes, "share_out", lambda size, states, *_: {kind: units[kind] for kind in states})
     core = core_for(name, token_budget=64, overlap=overlap)
     agreed(core, oracle, *(random_tokens(length, length) for length in (60, 61, 125, 58, 190, 62)), tokens=10)
-    pools = [keeper.pool for keeper in core.store.keepers.values()]
+    pools = [manager.pool for manager in core.store.managers.values()]
     assert core.scheduler.preemptions > 0
     assert all(pool.evictions.total() > 0 and pool.available == pool.size for pool in pools)
 

@@ -12,8 +12,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from hotzone.server.cache.block_pool import BlockPool
 from hotzone.server.cache.hashing import Scope, root_key
 from hotzone.server.cache.kv_cache import KVCache
-from hotzone.server.cache.managers.attention import AttentionKeeper
-from hotzone.server.cache.managers.recurrent import SnapshotKeeper
+from hotzone.server.cache.managers.attention import AttentionManager
+from hotzone.server.cache.managers.recurrent import RecurrentManager
 from hotzone.server.engine.scheduling.scheduler import Job, Scheduler
 
 BLOCK, WINDOW = 4, 6
@@ -23,15 +23,15 @@ SCOPES = st.sampled_from([Scope(), Scope(), Scope("key"), Scope(None, "key")])
 
 class Bench:
     def __init__(self, blocks, budget=16, max_running=4, window_blocks=0, slots=0):
-        self.pool, self.snapshots = BlockPool(blocks), slots and SnapshotKeeper(BlockPool(slots), BLOCK)
-        self.windows = {AttentionKeeper(self.pool, BLOCK): 1000}
+        self.pool, self.snapshots = BlockPool(blocks), slots and RecurrentManager(BlockPool(slots), BLOCK)
+        self.windows = {AttentionManager(self.pool, BLOCK): 1000}
         if window_blocks:
-            self.windows[AttentionKeeper(BlockPool(window_blocks), BLOCK, (), WINDOW, budget)] = WINDOW
-        self.keepers = [*self.windows, *filter(None, [self.snapshots])]
-        self.cache = KVCache(self.keepers, BLOCK)
+            self.windows[AttentionManager(BlockPool(window_blocks), BLOCK, (), WINDOW, budget)] = WINDOW
+        self.managers = [*self.windows, *filter(None, [self.snapshots])]
+        self.cache = KVCache(self.managers, BLOCK)
         self.scheduler = Scheduler(self.cache, budget, max_running)
         self.budget = budget
-        self.memory = {keeper: [[None] * BLOCK for _ in range(keeper.pool.size)] for keeper in self.keepers}
+        self.memory = {manager: [[None] * BLOCK for _ in range(manager.pool.size)] for manager in self.managers}
         self.final_length = {}
         self.computed = 0
 
@@ -45,13 +45,13 @@ class Bench:
     def step(self):
         chunks = self.scheduler.schedule()
         assert 0 < sum(chunk.tokens for chunk in chunks) <= self.budget
-        for keeper, memory in self.memory.items():
-            for target, states in [(target, list(memory[source])) for source, target in keeper.copies]:
+        for manager, memory in self.memory.items():
+            for target, states in [(target, list(memory[source])) for source, target in manager.copies]:
                 memory[target] = states
-            keeper.copies.clear()
+            manager.copies.clear()
         for job, tokens in chunks:
-            for keeper, window in self.windows.items():
-                self.attend(keeper, window, job.chain, job.computed, job.computed + tokens)
+            for manager, window in self.windows.items():
+                self.attend(manager, window, job.chain, job.computed, job.computed + tokens)
             if self.snapshots:
                 self.recur(job.chain, job.computed, job.computed + tokens)
         for job, tokens in chunks:
@@ -62,15 +62,15 @@ class Bench:
                 if len(job.chain) == self.final_length[job]:
                     self.scheduler.remove(job)
 
-    def attend(self, keeper, window, chain, start, stop):
-        numbers, memory = keeper.place(chain, start, stop), self.memory[keeper]
+    def attend(self, manager, window, chain, start, stop):
+        numbers, memory = manager.place(chain, start, stop), self.memory[manager]
         for position in range(max(0, start + 1 - window), stop):
             number, state = numbers[position // BLOCK], (chain.scope, chain.tokens[: position + 1])
-            assert number in keeper.held(chain)
+            assert number in manager.held(chain)
             if position < start:
                 assert memory[number][position % BLOCK] == state, "a state was evicted or overwritten"
             else:
-                assert keeper.pool.blocks[number].users == 1, "a shared block was written"
+                assert manager.pool.blocks[number].users == 1, "a shared block was written"
                 memory[number][position % BLOCK] = state
 
     def recur(self, chain, start, stop):
@@ -135,12 +135,12 @@ class Traffic(RuleBasedStateMachine):
     @rule()
     def clear_one_key(self):
         self.bench.cache.clear("key")
-        assert all(block.scope != Scope("key") for keeper in self.bench.keepers for block in keeper.pool.blocks)
+        assert all(block.scope != Scope("key") for manager in self.bench.managers for block in manager.pool.blocks)
 
     @invariant()
     def every_block_is_accounted_for(self):
-        for keeper in self.bench.keepers:
-            pool, held = keeper.pool, Counter(n for job in self.scheduler.running for n in keeper.held(job.chain))
+        for manager in self.bench.managers:
+            pool, held = manager.pool, Counter(n for job in self.scheduler.running for n in manager.held(job.chain))
             assert held == {block.number: block.users for block in pool.blocks if block.users}
             assert pool.available == pool.size - len(held)
             assert Counter({key: own.total() for key, own in pool.cached_by.items()}) == Counter(
@@ -151,17 +151,17 @@ class Traffic(RuleBasedStateMachine):
     def published_blocks_are_written_and_reachable(self):
         for block in self.bench.pool.blocks:
             if block.tokens:
-                scope, prefix = self.bench.memory[self.bench.keepers[0]][block.number][len(block.tokens) // 4 - 1]
+                scope, prefix = self.bench.memory[self.bench.managers[0]][block.number][len(block.tokens) // 4 - 1]
                 assert scope == block.scope
                 assert prefix.tobytes().endswith(block.tokens)
-                assert self.bench.keepers[0].resumable(self.bench.cache.chain(prefix, scope), len(prefix)) == len(
+                assert self.bench.managers[0].resumable(self.bench.cache.chain(prefix, scope), len(prefix)) == len(
                     prefix
                 )
 
     def teardown(self):
         if hasattr(self, "bench"):
             self.bench.drain()
-            assert all(keeper.pool.available == keeper.pool.size for keeper in self.bench.keepers)
+            assert all(manager.pool.available == manager.pool.size for manager in self.bench.managers)
 
 
 TestTraffic = Traffic.TestCase

@@ -10,7 +10,7 @@ from steering import in_thread
 from test_cli import run
 
 from hotzone.server.chat.service import Chat
-from hotzone.server.inspect.recording import Recorder
+from hotzone.server.inspect.recording import SessionRecorder
 from hotzone.server.measure.sessions import read_sessions
 from support import Served, agent_session, numbered, real_template, source_file, tool
 
@@ -143,7 +143,7 @@ def test_chat(steered, say):
 
 def test_recordings_hold_every_branch_as_sent_and_replay(quick_engine, quick_model, say, tmp_path):
     chat, folder = Chat(quick_engine, real_template("qwen3")), tmp_path / "recorded"
-    chat.observers.append(Recorder(folder))
+    chat.observers.append(SessionRecorder(folder))
     say(*[f"Reply {number}.<|im_end|>" for number in range(4)])
     requests = [agent_session(), agent_session(FILE), agent_session(FILE, ("ls", "é")), agent_session(("ls", "b"))]
     with in_thread(chat) as url:

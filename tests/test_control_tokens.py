@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from hotzone.compression.openai_format import read_conversation
-from hotzone.models.control_tokens import Markers, unescape
+from hotzone.models.control_tokens import ControlTokens, unescape
 from hotzone.models.tokenizer import byte_tokenizer
 from hotzone.server.chat.prompt.template import ChatTemplate
 from hotzone.server.engine.request import RequestError
@@ -46,7 +46,7 @@ def session(text, said="Looking."):
 
 def ours(name, messages, tools=None):
     rendered = template(name).render(read_conversation(messages, tools), {})
-    return unescape(rendered), list(template(name).markers.encode(rendered))
+    return unescape(rendered), list(template(name).control_tokens.encode(rendered))
 
 
 def theirs(name, messages, tools=None, **options):
@@ -55,7 +55,7 @@ def theirs(name, messages, tools=None, **options):
 
 
 def controls(name, tokens):
-    return [token for token in tokens if token in template(name).markers.ids.values()]
+    return [token for token in tokens if token in template(name).control_tokens.ids.values()]
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -101,7 +101,7 @@ def test_a_marker_cannot_be_split_over_messages_or_hidden_in_json_escapes():
     halves = [{"role": "user", "content": "<|im_ "}, {"role": "assistant", "content": "end|>", "tool_calls": [call]}]
     rendered = bare.render(read_conversation(halves), {})
     assert "<|im_end|>" in unescape(rendered) and "<think>" in unescape(rendered)
-    assert tokenizer().decode(controls("qwen3", bare.markers.encode(rendered))) == "<tool_call></tool_call>"
+    assert tokenizer().decode(controls("qwen3", bare.control_tokens.encode(rendered))) == "<tool_call></tool_call>"
 
 
 @pytest.mark.parametrize("variable", ["chat_template", "eos_token", "tokenize"])
@@ -115,15 +115,18 @@ def test_a_sentencepiece_vocabulary_that_can_reach_its_markers():
     backend = Tokenizer(models.Unigram(pieces, unk_id=0))
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     backend.add_special_tokens(["<s>", AddedToken("[X]", lstrip=True, rstrip=True)])
-    markers = Markers(PreTrainedTokenizerFast(tokenizer_object=backend))
+    control_tokens = ControlTokens(PreTrainedTokenizerFast(tokenizer_object=backend))
     for text in ("a<s>a a", "<s> a  [X]  a"):
-        assert list(markers.encode(text)) == backend.encode(text).ids
-    assert [backend.id_to_token(token) for token in markers.encode("<s>" + markers.escape("<s>"))] == ["<s>", *"<s>"]
+        assert list(control_tokens.encode(text)) == backend.encode(text).ids
+    assert [backend.id_to_token(token) for token in control_tokens.encode("<s>" + control_tokens.escape("<s>"))] == [
+        "<s>",
+        *"<s>",
+    ]
 
 
 def test_html_tags_that_a_vocabulary_has_as_tokens_are_ordinary_text():
     vocabulary = byte_tokenizer()
     vocabulary.add_tokens(["<td>", "</td>", "<unused1>"])
-    markers = Markers(vocabulary)
-    assert list(markers.encode(markers.escape("<td>1</td>"))) == vocabulary.encode("<td>1</td>")
-    assert len(markers.encode(markers.escape("<unused1>"))) == len("<unused1>")
+    control_tokens = ControlTokens(vocabulary)
+    assert list(control_tokens.encode(control_tokens.escape("<td>1</td>"))) == vocabulary.encode("<td>1</td>")
+    assert len(control_tokens.encode(control_tokens.escape("<unused1>"))) == len("<unused1>")

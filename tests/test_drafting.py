@@ -72,7 +72,7 @@ def test_replies_are_those_of_plain_decoding(tiny_model, settings):
         assert [(reply.tokens, reply.text) for reply in generate_together(fast, requests()[:count])] == expected[:count]
     if settings.get("speculation", True):
         assert 0 < fast.counters.accepted_tokens < fast.counters.drafted_tokens
-    assert all(keeper.pool.available == keeper.pool.size for keeper in fast.store.keepers.values())
+    assert all(manager.pool.available == manager.pool.size for manager in fast.store.managers.values())
 
 
 def test_a_steady_stream_is_launched_before_its_last_step_lands(tiny_model):

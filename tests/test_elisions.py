@@ -6,7 +6,7 @@ import re
 import pytest
 
 from hotzone.compression import Compressor
-from hotzone.compression.classify import Kind
+from hotzone.compression.classify import ContentKind
 from hotzone.compression.elisions.choice import Level, lines_to_keep
 from hotzone.compression.elisions.marker import OMITTED, omit
 from support import agent_session, numbered, results, source_file
@@ -51,7 +51,12 @@ DOCUMENT = "".join(f"\n## Part {n}\n\n" + f"Some prose about part {n} of the who
 @pytest.mark.parametrize("level", [Level.STALE, Level.SUPERSEDED])
 @pytest.mark.parametrize(
     ("text", "kind"),
-    [(LOG, Kind.UNKNOWN), (PAGE, Kind.UNKNOWN), (numbered(source_file(20)), Kind.FILE), (DOCUMENT, Kind.FILE)],
+    [
+        (LOG, ContentKind.UNKNOWN),
+        (PAGE, ContentKind.UNKNOWN),
+        (numbered(source_file(20)), ContentKind.FILE),
+        (DOCUMENT, ContentKind.FILE),
+    ],
     ids=["log", "page", "code", "document"],
 )
 def test_no_line_goes_without_a_marker_that_brings_it_back(text, kind, level):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from test_against_transformers import agreed, core_for
 
-from hotzone.kernels.batch import Kind
+from hotzone.kernels.batch import LayerKind
 from hotzone.server.engine.execution import pool_sizes
 from hotzone.server.engine.request import Request, Sampling
 from hotzone.server.engine.scheduling.costs import Costs
@@ -40,7 +40,7 @@ def test_an_overlapped_step_that_fails_once_changes_no_token(tiny_model, family,
 
 
 def test_a_hybrid_conversation_returns_with_its_snapshot_still_on_the_device(tiny_model, monkeypatch):
-    monkeypatch.setattr(pool_sizes, "share_out", lambda *_: {Kind.FULL: 6, Kind.RECURRENT: 30})
+    monkeypatch.setattr(pool_sizes, "share_out", lambda *_: {LayerKind.FULL: 6, LayerKind.RECURRENT: 30})
     monkeypatch.setattr(Costs, "prefill", lambda self, context: 1.0)
     name = tiny_model("qwen3_5_text")
     core, oracle = core_for(name, host_cache_memory=2**24), Oracle(name)

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hotzone.compression import compress
-from hotzone.compression.classify import Kind, classify
+from hotzone.compression.classify import ContentKind, classify
 from hotzone.compression.conversation import ToolCall, with_calls
 from hotzone.compression.folds.catalogue import DEFAULT_FOLDS, FOLDS
 from hotzone.compression.folds.fold import Context
@@ -310,17 +310,17 @@ def test_an_apis_json_is_minified_with_every_spelling_kept(name):
 @pytest.mark.parametrize(
     ("name", "arguments", "kind", "file"),
     [
-        ("Read", {"file_path": "./a.json"}, Kind.FILE, "a.json"),
-        ("mcp__github__get_file_contents", {"repo": "r"}, Kind.FILE, None),
-        ("exec_command", {"cmd": "cd x && nl -ba a.py | sed -n '1,9p'"}, Kind.FILE, "x/a.py"),
-        ("shell", {"command": ["bash", "-lc", "pytest; /bin/cat a.json"]}, Kind.FILE, None),
-        ("bash", {"command": "cat a.py b.py"}, Kind.FILE, None),
-        ("bash", {"command": "find . -name '*.json' | xargs cat"}, Kind.FILE, None),
-        ("bash", {"command": "git --no-pager show HEAD:a.json"}, Kind.FILE, None),
-        ("bash", {"command": "grep -rn 'a|cat b' ."}, Kind.EXCERPT, None),
-        ("Glob", {"pattern": "*"}, Kind.LISTING, None),
-        ("bash", {"command": "FOO=1 pytest 2>&1 | tail -50"}, Kind.UNKNOWN, None),
-        ("search_direct_flight", {"to": "BOS"}, Kind.DATA, None),
+        ("Read", {"file_path": "./a.json"}, ContentKind.FILE, "a.json"),
+        ("mcp__github__get_file_contents", {"repo": "r"}, ContentKind.FILE, None),
+        ("exec_command", {"cmd": "cd x && nl -ba a.py | sed -n '1,9p'"}, ContentKind.FILE, "x/a.py"),
+        ("shell", {"command": ["bash", "-lc", "pytest; /bin/cat a.json"]}, ContentKind.FILE, None),
+        ("bash", {"command": "cat a.py b.py"}, ContentKind.FILE, None),
+        ("bash", {"command": "find . -name '*.json' | xargs cat"}, ContentKind.FILE, None),
+        ("bash", {"command": "git --no-pager show HEAD:a.json"}, ContentKind.FILE, None),
+        ("bash", {"command": "grep -rn 'a|cat b' ."}, ContentKind.EXCERPT, None),
+        ("Glob", {"pattern": "*"}, ContentKind.LISTING, None),
+        ("bash", {"command": "FOO=1 pytest 2>&1 | tail -50"}, ContentKind.UNKNOWN, None),
+        ("search_direct_flight", {"to": "BOS"}, ContentKind.DATA, None),
     ],
 )
 def test_a_result_is_classified_by_its_call(name, arguments, kind, file):

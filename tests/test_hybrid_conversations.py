@@ -7,7 +7,7 @@ import pytest
 from steering import Steering
 from test_tool_calls import ASK, TURNS, echoed, reply_to
 
-from hotzone.kernels.batch import Kind
+from hotzone.kernels.batch import LayerKind
 from hotzone.server.chat.service import Chat
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.execution import pool_sizes
@@ -55,7 +55,7 @@ class Agent:
 @pytest.mark.parametrize("pressed", [False, True], ids=["with room", "in small pools"])
 @pytest.mark.parametrize("template", FAMILIES)
 def test_ten_turns_of_two_agents(chat_model, monkeypatch, template, pressed):
-    units = {Kind.FULL: 400, Kind.WINDOW: 24 if pressed else 400, Kind.RECURRENT: 32 if pressed else 200}
+    units = {LayerKind.FULL: 400, LayerKind.WINDOW: 24 if pressed else 400, LayerKind.RECURRENT: 32 if pressed else 200}
     monkeypatch.setattr(pool_sizes, "share_out", lambda size, states, *_: {kind: units[kind] for kind in states})
     with Engine(EngineSettings(chat_model(FAMILIES[template]), dtype="float32", token_budget=128)) as engine:
         chat, seen = Chat(engine, real_template(template)), []

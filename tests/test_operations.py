@@ -134,7 +134,7 @@ def test_cache_control_marks_cover_their_prefix(steered, quick_engine):
         "/v1/messages", json={"system": marked("a " * 100, ttl="1h"), "messages": messages, "max_tokens": 1}
     )
     lifetimes = sorted(
-        block.lifetime for block in quick_engine.core.store.keepers["attention"].pool.blocks if block.belongs_to(None)
+        block.lifetime for block in quick_engine.core.store.managers["attention"].pool.blocks if block.belongs_to(None)
     )
     assert lifetimes == [0, 0, 300, 300, 3600, 3600]
 

@@ -36,7 +36,7 @@ def reference_prompt(model, messages):
 def test_a_prompt_with_tools_has_transformers_tokens(model):
     template = ChatTemplate(load_tokenizer(locate(model, weights=False)))
     messages = agent_session(("cat a.py", TEXT))
-    ours = template.markers.encode(template.render(read_conversation(messages, TOOLS), {}))
+    ours = template.control_tokens.encode(template.render(read_conversation(messages, TOOLS), {}))
     if model == SMOLLM3:  # its template has no place for calls, and its model card has them written as text
         call = json.dumps({"name": "bash", "arguments": {"command": "cat a.py"}})
         messages[2] = {"role": "assistant", "content": f"Step 0.\n<tool_call>\n{call}\n</tool_call>"}

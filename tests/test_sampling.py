@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from hotzone.server.engine.execution.sampler import Draw, sample
-from hotzone.server.engine.output.detokenizer import TextStream
+from hotzone.server.engine.output.detokenizer import Detokenizer
 from hotzone.server.engine.request import RequestError, Sampling
 
 DRAWS = 500
@@ -75,7 +75,7 @@ def test_bad_settings_are_named(bad):
 def test_streamed_text_is_the_same_however_tokens_cut_it(text, stops, data):
     raw = text.encode()
     cuts = sorted(data.draw(st.lists(st.integers(0, len(raw)))))
-    stream, sent = TextStream(stops), ""
+    stream, sent = Detokenizer(stops), ""
     for start, stop in zip([0, *cuts], [*cuts, None], strict=True):
         if not stream.stopped_by:
             sent += stream.push(raw[start:stop], last=stop is None)

@@ -29,7 +29,7 @@ def test_version_1(tmp_path):
         turn, events = take_turn(Chat(engine), messages, TOOLS[::-1])
     report = events[-1].report
     assert report.turn == "warm" and report.reused_tokens == report.hot_tokens > 300
-    assert turn.prompter.ours
+    assert turn.builder.ours
 
 
 def test_version_1_with_snapshots_a_key_a_salt_and_a_tool_call(tmp_path):
@@ -38,7 +38,7 @@ def test_version_1_with_snapshots_a_key_a_salt_and_a_tool_call(tmp_path):
         turn, events = take_turn(Chat(engine), [*session.messages, *ASK], TOOLS[::-1], scope=Scope("key", "salt"))
     report = events[-1].report
     assert (report.turn, report.reused_tokens, report.hot_tokens) == ("warm", 435, 435)
-    assert len(turn.prompter.ours) == 2
+    assert len(turn.builder.ours) == 2
 
 
 def test_the_default_model_leaves_another_models_directory_whole(tmp_path, caplog):

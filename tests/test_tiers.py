@@ -24,7 +24,7 @@ from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import EngineError, Request, Sampling
 from hotzone.server.engine.scheduling.costs import Costs
 from hotzone.server.engine.settings import EngineSettings
-from hotzone.server.gpu_check.kernels import Heads, pages_of
+from hotzone.server.gpu_check.kernels import Heads, attention_metadata
 from hotzone.server.testing.oracle import Oracle
 from support import (
     agent_session,
@@ -108,7 +108,7 @@ def test_blocks_are_computed_when_that_is_quicker(start, reused, monkeypatch):
         reused(engine)
         sweep(engine, 8)
         engine.core.planner.meter.costs = Costs(1, 1, 0, 0)
-        engine.core.store.keepers["attention"].tiers.tiers[0].seconds_per_block = 1000
+        engine.core.store.managers["attention"].tiers.tiers[0].seconds_per_block = 1000
         assert reused(engine) == 0
 
 
@@ -178,7 +178,7 @@ def test_a_stored_block_keeps_nothing_of_its_last_owner(dtype):
     clean, used = kernels.zeros(1, 1, 2, 64, 16), kernels.zeros(1, 1, 2, 64, 16).fill_(7)
     for kv in (clean, used):
         kernels.rope_and_store(
-            qkv.clone(), Rope(2, rotations, 8), kv, pages_of(kernels, heads, [Span([0] * 37, 0, [0])])
+            qkv.clone(), Rope(2, rotations, 8), kv, attention_metadata(kernels, heads, [Span([0] * 37, 0, [0])])
         )
     kernels.erase_after(used, 37)
     assert torch.equal(clean, used)

@@ -16,7 +16,7 @@ from hotzone.server.chat.reply.events import Content
 from hotzone.server.chat.reply.parsing import ReplyParser, Syntax, message_of
 from hotzone.server.chat.reply.tool_formats.source import TOKEN_SIGN
 from hotzone.server.chat.service import Chat
-from hotzone.server.chat.types import ChatRequest, Demands
+from hotzone.server.chat.types import ChatRequest, Constraints
 from hotzone.server.engine.request import RequestError, Sampling
 from support import agent_session, real_template, take_turn, tool
 
@@ -111,14 +111,20 @@ def test_a_turn_is_parsed_and_its_echo_loses_no_cached_token(chats, say, name):
 def parse(chat, pieces, in_thought=False):
     template = chat.template
     parser = ReplyParser(
-        Syntax(template.markers.ids, template.thinking, in_thought, template.adapter.call_format, functions_of(TOOLS))
+        Syntax(
+            template.control_tokens.ids,
+            template.thinking,
+            in_thought,
+            template.adapter.call_format,
+            functions_of(TOOLS),
+        )
     )
     message = message_of([*(event for piece in pieces for event in parser.feed(piece)), *parser.feed("", last=True)])
     return message.reasoning, message.content, [(call.name, call.arguments) for call in message.tool_calls]
 
 
 def as_generated(chat, text):
-    return chat.template.markers.pattern.sub(TOKEN_SIGN + r"\1", text)
+    return chat.template.control_tokens.pattern.sub(TOKEN_SIGN + r"\1", text)
 
 
 @pytest.mark.parametrize("name", TURNS)
@@ -156,18 +162,20 @@ def test_what_is_no_call_stays_text(chats, name, text):
 
 
 @pytest.mark.parametrize("name", TURNS)
-@pytest.mark.parametrize("demands", [Demands(calls="required"), Demands(several_calls=False)], ids=["required", "one"])
-def test_grammars_admit_each_familys_own_way_of_writing(chats, say, name, demands):
+@pytest.mark.parametrize(
+    "constraints", [Constraints(calls="required"), Constraints(several_calls=False)], ids=["required", "one"]
+)
+def test_grammars_admit_each_familys_own_way_of_writing(chats, say, name, constraints):
     written, end, _, text = TURNS[name]
-    if demands.calls == "required" or not text:
+    if constraints.calls == "required" or not text:
         say(written.replace("Looking.\n\n", "").replace("Looking.\n", "").replace("Looking.", "") + end)
     else:
         say(written + end)
-    if demands.several_calls:
-        assert calls_of(reply_to(chats(name), ASK, demands=demands)[0]) == CALLS
+    if constraints.several_calls:
+        assert calls_of(reply_to(chats(name), ASK, constraints=constraints)[0]) == CALLS
     else:
         with pytest.raises(RuntimeError, match="grammar forbids"):
-            reply_to(chats(name), ASK, demands=demands)
+            reply_to(chats(name), ASK, constraints=constraints)
 
 
 SCHEMA = {
@@ -194,9 +202,9 @@ def test_even_random_weights_make_the_forced_call_and_follow_the_schema(chats, n
     chat, quiet = chats(name), {"enable_thinking": False}
     for seed in range(3):
         options = {"sampling": Sampling(max_tokens=300, seed=seed), "template_variables": quiet}
-        forced = Demands("required", ("paint",), several_calls=False)
-        ((called, arguments),) = calls_of(reply_to(chat, ASK, [*TOOLS, PAINT], demands=forced, **options)[0])
-        answer = reply_to(chat, ASK, None, demands=Demands(schema=SCHEMA, strict=True), **options)[0].content
+        forced = Constraints("required", ("paint",), several_calls=False)
+        ((called, arguments),) = calls_of(reply_to(chat, ASK, [*TOOLS, PAINT], constraints=forced, **options)[0])
+        answer = reply_to(chat, ASK, None, constraints=Constraints(schema=SCHEMA, strict=True), **options)[0].content
         assert called == "paint" and "  " not in answer and "\n" not in answer
         jsonschema.validate(arguments, SCHEMA)
         jsonschema.validate(json.loads(answer), SCHEMA)
@@ -204,21 +212,25 @@ def test_even_random_weights_make_the_forced_call_and_follow_the_schema(chats, n
 
 def test_tool_choice_none_keeps_the_prompt_and_forbids_calls(chats, say):
     say("Hello<|im_end|>", TAGGED)
-    chat, none = chats("qwen2_5"), Demands(calls="none")
+    chat, none = chats("qwen2_5"), Constraints(calls="none")
     assert (
-        reply_to(chat, ASK, demands=none)[3].prompt == chat.prepare(ChatRequest(read_conversation(ASK, TOOLS))).prompt
+        reply_to(chat, ASK, constraints=none)[3].prompt
+        == chat.prepare(ChatRequest(read_conversation(ASK, TOOLS))).prompt
     )
     with pytest.raises(RuntimeError, match="grammar forbids token 0"):
-        reply_to(chat, ASK, demands=none)
+        reply_to(chat, ASK, constraints=none)
 
 
 @pytest.mark.parametrize(
-    ("demands", "words"),
-    [(Demands("required", ("ghost",)), "'ghost'"), (Demands(schema={"type": "colour"}), "schema cannot be enforced")],
+    ("constraints", "words"),
+    [
+        (Constraints("required", ("ghost",)), "'ghost'"),
+        (Constraints(schema={"type": "colour"}), "schema cannot be enforced"),
+    ],
 )
-def test_demands_that_cannot_be_met_are_refused(chats, demands, words):
+def test_demands_that_cannot_be_met_are_refused(chats, constraints, words):
     with pytest.raises(RequestError, match=words):
-        reply_to(chats("qwen2_5"), ASK, demands=demands)
+        reply_to(chats("qwen2_5"), ASK, constraints=constraints)
 
 
 @pytest.mark.parametrize("name", [*TURNS, "gemma", "gemma3", "mistral", "mistral_7b_v0_3", "llama3", "llama3_2"])
@@ -297,8 +309,12 @@ def test_a_fourth_retrieval_is_ruled_out(chats, say):
         reply_to(chats("qwen2_5"), LONG, mode=Mode.TOKEN)
 
 
-@pytest.mark.parametrize("demands", [Demands(calls="none"), Demands(calls="required"), Demands(schema={})])
-def test_nothing_new_is_elided_where_retrieval_is_ruled_out(chats, demands):
+@pytest.mark.parametrize(
+    "constraints", [Constraints(calls="none"), Constraints(calls="required"), Constraints(schema={})]
+)
+def test_nothing_new_is_elided_where_retrieval_is_ruled_out(chats, constraints):
     messages = agent_session(("make", LOG), task="Not seen before.")
-    turn = chats("qwen2_5").prepare(ChatRequest(read_conversation(messages, TOOLS), mode=Mode.TOKEN, demands=demands))
+    turn = chats("qwen2_5").prepare(
+        ChatRequest(read_conversation(messages, TOOLS), mode=Mode.TOKEN, constraints=constraints)
+    )
     assert "lines omitted:" not in turn.prompt.text and "hotzone_retrieve" in turn.prompt.text

@@ -182,9 +182,9 @@ def test_in_cache_mode_each_prompt_extends_the_last_even_across_restarts(chat, f
 
 def test_a_warm_turn_tokenises_and_compresses_only_what_is_new(chat, monkeypatch):
     report(chat, work(1))
-    seen, encode = [], chat.template.markers.encode_text
+    seen, encode = [], chat.template.control_tokens.encode_text
     monkeypatch.setattr(
-        chat.template.markers, "encode_text", lambda text, *rest: seen.append(text) or encode(text, *rest)
+        chat.template.control_tokens, "encode_text", lambda text, *rest: seen.append(text) or encode(text, *rest)
     )
     monkeypatch.setattr(pipeline, "open_result", lambda text, call: seen.append(text))
     report(chat, work(2))

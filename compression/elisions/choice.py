@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from hotzone.compression.classify import Kind
+from hotzone.compression.classify import ContentKind
 from hotzone.compression.elisions import code, html, middle
 
 
@@ -22,23 +22,23 @@ _FOCUSED_READ = 60  # lines; the agent picked a shorter read out, and is likely 
 # Lines kept at the head and at the tail.
 _OUTPUT_ENDS = {Level.TRIMMED: (20, 30), Level.STALE: (4, 8)}
 _LIST_ENDS = {
-    (Kind.LISTING, Level.TRIMMED): (300, 10),
-    (Kind.LISTING, Level.STALE): (20, 4),
-    (Kind.EXCERPT, Level.STALE): (20, 4),
+    (ContentKind.LISTING, Level.TRIMMED): (300, 10),
+    (ContentKind.LISTING, Level.STALE): (20, 4),
+    (ContentKind.EXCERPT, Level.STALE): (20, 4),
 }
 
 
-def lines_to_keep(lines: list[str], kind: Kind, level: Level) -> tuple[list[bool], str] | None:
+def lines_to_keep(lines: list[str], kind: ContentKind, level: Level) -> tuple[list[bool], str] | None:
     """For each line whether it stays, and what a marker calls the others. None if all stay."""
     if level <= Level.FOLDED:
         return None
     if level is Level.SUPERSEDED:
         return middle.ends(lines, 2, 2), "read again later"
-    if kind is Kind.FILE:
+    if kind is ContentKind.FILE:
         if level is Level.TRIMMED or len(lines) < _FOCUSED_READ:
             return None
         return (code.headings(lines), "section") if code.is_document(lines) else (code.outline(lines), "function body")
-    if kind in (Kind.LISTING, Kind.EXCERPT):
+    if kind in (ContentKind.LISTING, ContentKind.EXCERPT):
         ends = _LIST_ENDS.get((kind, level))
         return ends and (middle.ends(lines, *ends), "more entries")
     if html.is_page(lines):

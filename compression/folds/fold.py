@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from hotzone.compression.classify import Kind, Origin
+from hotzone.compression.classify import ContentKind, Origin
 from hotzone.compression.folds.sources import Sources
 
 Lines: TypeAlias = list[str]
@@ -23,7 +23,7 @@ class Context(NamedTuple):
 
 class Fold(NamedTuple):
     name: str
-    kinds: frozenset[Kind]
+    kinds: frozenset[ContentKind]
     """The kinds of result that it may touch."""
     apply: Callable[[Lines, Context], Lines]
     invert: Callable[[Lines, Context, Any], Lines] | None

@@ -6,7 +6,7 @@ The lines that an agent most often names by number, which are definitions, keep 
 import re
 from itertools import pairwise
 
-from hotzone.compression.classify import Kind
+from hotzone.compression.classify import ContentKind
 from hotzone.compression.folds.fold import Context, Fold, Lines
 from hotzone.compression.text.lines import DEFINITION, runs
 
@@ -45,4 +45,4 @@ def _invert(lines: Lines, context: Context, width: int) -> Lines:
     return result
 
 
-LINE_NUMBERS = Fold("line-numbers", frozenset({Kind.FILE}), _apply, _invert, layouts=(1, 6))
+LINE_NUMBERS = Fold("line-numbers", frozenset({ContentKind.FILE}), _apply, _invert, layouts=(1, 6))

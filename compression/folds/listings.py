@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain, dropwhile, groupby, takewhile, zip_longest
 from typing import NamedTuple
 
-from hotzone.compression.classify import Kind
+from hotzone.compression.classify import ContentKind
 from hotzone.compression.folds.fold import Context, Fold, Lines, expanding
 from hotzone.compression.text.lines import runs
 
@@ -111,6 +111,6 @@ def _whole_paths(heading: re.Match[str], before: Lines, after: Iterator[str]) ->
 
 
 _SCREENS = (_Screen(), *(_Screen(width, tabs) for width in (80, 120, 160, 200) for tabs in (True, False)))
-DIRECTORIES = Fold("directories", frozenset({Kind.LISTING}), _join_names, _lay_out_names, _SCREENS)
-ROOT = Fold("root", frozenset({Kind.LISTING}), _drop_root, expanding(_ROOT_NOTE, _restore_root))
-PATHS = Fold("paths", frozenset({Kind.LISTING}), _group_paths, expanding(_HEADING, _whole_paths))
+DIRECTORIES = Fold("directories", frozenset({ContentKind.LISTING}), _join_names, _lay_out_names, _SCREENS)
+ROOT = Fold("root", frozenset({ContentKind.LISTING}), _drop_root, expanding(_ROOT_NOTE, _restore_root))
+PATHS = Fold("paths", frozenset({ContentKind.LISTING}), _group_paths, expanding(_HEADING, _whole_paths))

@@ -4,7 +4,7 @@ import re
 from itertools import pairwise
 from typing import NamedTuple
 
-from hotzone.compression.classify import HUNK, Kind
+from hotzone.compression.classify import HUNK, ContentKind
 from hotzone.compression.folds.fold import Context, Fold, Lines
 from hotzone.compression.folds.subject import REFERENCE, Line, Subject
 from hotzone.compression.text.lines import DEFINITION, TROUBLE
@@ -77,5 +77,5 @@ def _invert(lines: Lines, context: Context, layout: None) -> Lines:
 
 
 # They are two folds because a model may follow the one and not the other: only a file's lines have to be quoted.
-REREADS = Fold("rereads", frozenset({Kind.FILE, Kind.EXCERPT}), _apply, _invert)
-RERUNS = Fold("reruns", frozenset(Kind) - REREADS.kinds, _apply, _invert)
+REREADS = Fold("rereads", frozenset({ContentKind.FILE, ContentKind.EXCERPT}), _apply, _invert)
+RERUNS = Fold("reruns", frozenset(ContentKind) - REREADS.kinds, _apply, _invert)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from hotzone.compression.classify import Kind
+from hotzone.compression.classify import ContentKind
 from hotzone.compression.folds.fold import Context, Fold, Lines, expanding
 
 _MARKER = re.compile(r"\[Previous (?:line|(\d) lines) repeated (\d+) more times\]$")  # as in Python's tracebacks
@@ -42,4 +42,4 @@ def _expand(marker: re.Match[str], before: Lines, after: Iterator[str]) -> Lines
     return before[-int(marker[1] or 1) :] * int(marker[2])
 
 
-REPEATS = Fold("repeats", frozenset({Kind.UNKNOWN}), _apply, expanding(_MARKER, _expand))
+REPEATS = Fold("repeats", frozenset({ContentKind.UNKNOWN}), _apply, expanding(_MARKER, _expand))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from hotzone.compression.classify import Kind
+from hotzone.compression.classify import ContentKind
 from hotzone.compression.folds.fold import Context, Fold, Lines
 from hotzone.compression.text import json_text
 
@@ -34,5 +34,5 @@ def _pad_numbers(lines: Lines, context: Context, layout: None) -> Lines:
     return [" " * (_GUTTER_WIDTH - number.end()) + line if (number := _NUMBER.match(line)) else line for line in lines]
 
 
-JSON = Fold("json", frozenset({Kind.DATA}), _minify, _indent, layouts=(None, "  ", "    ", "\t", " "))
-GUTTERS = Fold("gutters", frozenset({Kind.FILE}), _unpad_numbers, _pad_numbers)
+JSON = Fold("json", frozenset({ContentKind.DATA}), _minify, _indent, layouts=(None, "  ", "    ", "\t", " "))
+GUTTERS = Fold("gutters", frozenset({ContentKind.FILE}), _unpad_numbers, _pad_numbers)

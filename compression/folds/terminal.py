@@ -3,7 +3,7 @@
 import re
 from itertools import pairwise
 
-from hotzone.compression.classify import Kind
+from hotzone.compression.classify import ContentKind
 from hotzone.compression.folds.fold import Context, Fold, Lines
 from hotzone.compression.text.lines import TROUBLE
 
@@ -22,7 +22,7 @@ _MEASURE = re.compile(r"(?<![\w.])[\d.?]++ ?(?:[kKMG]?i?B|it|[smh])?(?:/(?:s|it)
 
 def _without_colour(lines: Lines, context: Context) -> Lines:
     text, command = "\n".join(lines), context.origin.command or ""
-    if context.origin.kind is Kind.EXCERPT and "color" not in command:  # the codes may be the file's own
+    if context.origin.kind is ContentKind.EXCERPT and "color" not in command:  # the codes may be the file's own
         return lines
     if _MEANINGFUL_COLOUR.search(text) or _ASKS_FOR_WORD_DIFF.search(command):
         return lines
@@ -50,5 +50,5 @@ def _words(state: str) -> set[str]:
     return set(_WORD.findall(_MEASURE.sub(" ", state)))
 
 
-COLOUR = Fold("colour", frozenset(Kind) - {Kind.FILE}, _without_colour, None)
-PROGRESS = Fold("progress", frozenset({Kind.DATA, Kind.UNKNOWN}), _final_states, None)
+COLOUR = Fold("colour", frozenset(ContentKind) - {ContentKind.FILE}, _without_colour, None)
+PROGRESS = Fold("progress", frozenset({ContentKind.DATA, ContentKind.UNKNOWN}), _final_states, None)

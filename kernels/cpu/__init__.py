@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hotzone.kernels.batch import BLOCK_SIZE, SHORT_SPAN, Pages, Runs
+from hotzone.kernels.batch import BLOCK_SIZE, MAX_DECODE_TOKENS, AttentionMetadata, RecurrentMetadata
 from hotzone.kernels.cpu import attention, delta, linear, pointwise, quantized
 from hotzone.kernels.cpu.intrinsics import FEATURES
 from hotzone.kernels.cpu.matmul import WIDTH
@@ -36,7 +36,7 @@ class CpuKernels(Kernels):
         self.use_onednn = dtype == torch.bfloat16 and "+amx-bf16" in FEATURES
 
     def tile_tokens(self, group: int, head_size: int) -> tuple[int, int]:
-        return SHORT_SPAN, max(1, attention.TILE_ROWS // group)
+        return MAX_DECODE_TOKENS, max(1, attention.TILE_ROWS // group)
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return on_huge_pages(shape, dtype or self.dtype).zero_()
@@ -106,10 +106,10 @@ class CpuKernels(Kernels):
         pointwise.gate(self._element, *addresses, *x.shape, gates.stride(0), x.stride(0), int(activation))
         return out
 
-    def rope_and_store(self, qkv: Tensor, rope: Rope, kv: Tensor, pages: Pages) -> Tensor:
+    def rope_and_store(self, qkv: Tensor, rope: Rope, kv: Tensor, metadata: AttentionMetadata) -> Tensor:
         (tokens, width), (_, kv_heads, _, _, size), stride = qkv.shape, kv.shape, qkv.stride(0)
         fields = (
-            *map(Tensor.data_ptr, (qkv, rope.rotations, pages.positions, pages.slots)),
+            *map(Tensor.data_ptr, (qkv, rope.rotations, metadata.positions, metadata.slots)),
             kv.data_ptr() if width > rope.heads * size else 0,
             *[norm.weight.data_ptr() if norm else 0 for norm in rope.norms],
             *(tokens, stride, rope.heads, kv_heads, size, rope.rotations.shape[1] // 2, rope.distance),
@@ -117,21 +117,25 @@ class CpuKernels(Kernels):
         pointwise.rope_and_store(self._element, fields, rope.eps)
         return qkv.as_strided((tokens, rope.heads, size), (stride, size, 1))
 
-    def attention(self, queries: Tensor, kv: Tensor, pages: Pages, scale: float, window: int = 0) -> Tensor:
+    def attention(
+        self, queries: Tensor, kv: Tensor, metadata: AttentionMetadata, scale: float, window: int = 0
+    ) -> Tensor:
         tokens, heads, size = queries.shape
         out = queries.new_empty(tokens, heads * size)
-        tiles, shared, kv_heads = pages.tiles.shape[0], pages.shared_tiles, kv.shape[1]
+        tiles, shared, kv_heads = metadata.tiles.shape[0], metadata.shared_tiles, kv.shape[1]
         # With few tiles, as in decoding, each is split along its keys so that every thread has work.
         splits = -(-4 * self._threads // ((shared or tiles) * kv_heads))
-        addresses = [tensor.data_ptr() for tensor in (out, queries, kv, pages.tiles, pages.blocks, pages.positions)]
+        addresses = [
+            tensor.data_ptr() for tensor in (out, queries, kv, metadata.tiles, metadata.blocks, metadata.positions)
+        ]
         problem = (*addresses, tiles, shared, tokens, queries.stride(0), heads, kv_heads, size, splits, window)
         attention.attention(self._element, problem, scale * math.log2(math.e), self._threads)
         return out
 
-    def delta_rule(self, x: Tensor, rule: DeltaRule, states: Tensor, runs: Runs) -> Tensor:
+    def delta_rule(self, x: Tensor, rule: DeltaRule, states: Tensor, metadata: RecurrentMetadata) -> Tensor:
         shape, *parameters = rule
         out = x.new_empty(x.shape[0], shape.values)
-        addresses = [tensor.data_ptr() for tensor in (out, x, *parameters, states, runs.runs, runs.chunks)]
-        problem = (*addresses, runs.runs.shape[0], x.shape[1], shape.channels, states.shape[1], *shape)
+        addresses = [tensor.data_ptr() for tensor in (out, x, *parameters, states, metadata.runs, metadata.chunks)]
+        problem = (*addresses, metadata.runs.shape[0], x.shape[1], shape.channels, states.shape[1], *shape)
         delta.delta_rule(self._element, problem, self._threads)
         return out

@@ -1,7 +1,7 @@
 """Paged attention that reads blocks where they lie, with an online softmax.
 
 A page is one head of one block: its values, then its keys, each already in the form that
-`tile_product` wants as its right operand. Values come first because a head narrower than a tile is
+`tile_matmul` wants as its right operand. Values come first because a head narrower than a tile is
 read past its end, into lanes that are then ignored.
 """
 
@@ -23,7 +23,7 @@ from hotzone.kernels.cpu.intrinsics import (
     take_next,
 )
 from hotzone.kernels.cpu.jit import Element, Pointer, helper, kernel, routine
-from hotzone.kernels.cpu.matmul import ROWS, WIDTH, tile_product
+from hotzone.kernels.cpu.matmul import ROWS, WIDTH, tile_matmul
 
 TILE_ROWS = 32 * ROWS
 _STRETCH = 8 * BLOCK_SIZE  # keys between two updates of the softmax
@@ -142,7 +142,7 @@ def _attend(
                 page = table[first_block + block] * kv_heads
                 keys, upcoming = keys_of(pool, page, size), values_of(pool, page, size)
                 for column in range(0, BLOCK_SIZE, WIDTH):
-                    tile_product(
+                    tile_matmul(
                         at(scores, block * BLOCK_SIZE + column), _STRETCH,
                         at(staged, first * size), depth,
                         at(keys, column * paired), BLOCK_SIZE,
@@ -166,7 +166,7 @@ def _attend(
                 following = min(first_block + block + _STRETCH // BLOCK_SIZE, last_block)
                 upcoming = keys_of(pool, table[following] * kv_heads, size)
                 for column in range(0, size, WIDTH):
-                    tile_product(
+                    tile_matmul(
                         at(states, first * stride + column), stride,
                         at(weights, block * BLOCK_SIZE), _STRETCH // paired,
                         at(values, column * paired), size,

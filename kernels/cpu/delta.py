@@ -13,7 +13,7 @@ from numba import prange
 from hotzone.kernels.batch import CHUNK_FIELDS, NO_SLOT, RUN_FIELDS
 from hotzone.kernels.cpu.intrinsics import at, load, pointer, scratch, store, take_next
 from hotzone.kernels.cpu.jit import Element, Pointer, helper, kernel, routine
-from hotzone.kernels.cpu.matmul import ROWS, WIDTH, tile_product
+from hotzone.kernels.cpu.matmul import ROWS, WIDTH, tile_matmul
 from hotzone.kernels.cpu.pointwise import sigmoid
 
 CHUNK = 2 * ROWS
@@ -96,7 +96,7 @@ def _fade(decay: np.float32, further: np.float32) -> np.float32:
 def _multiply(out: Pointer, left: Pointer, right: Pointer, rows: int, depth: int, stride: int, add: bool) -> None:
     for column in range(0, stride, WIDTH):
         for row in range(0, rows, ROWS):
-            tile_product(
+            tile_matmul(
                 at(out, row * stride + column), stride,
                 at(left, row * depth), depth,
                 at(right, column), stride,

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from hotzone.kernels.cpu.intrinsics import at, load, per_word, pointer, scratch, store
 from hotzone.kernels.cpu.jit import Element, Pointer, helper, kernel, routine
-from hotzone.kernels.cpu.matmul import ROWS, WIDTH, tile_product
+from hotzone.kernels.cpu.matmul import ROWS, WIDTH, tile_matmul
 
 BAND = 44 * ROWS  # input rows that stay in the L2 cache while the weights stream past
 _READ_AHEAD_WORDS = 2048
@@ -50,7 +50,7 @@ def _multiply_panel(
         length, weights = min(stretch, depth - start), at(panel, start * WIDTH * paired)
         for tile in range(tiles):
             first, last = rows * tile // tiles, rows * (tile + 1) // tiles
-            tile_product(
+            tile_matmul(
                 at(sums, first * WIDTH), WIDTH,
                 at(x, first * inputs + start * paired), depth,
                 weights, WIDTH,

@@ -105,9 +105,9 @@ def _emit_tile(builder: Any, rows: int, element: Any, coding: Coding | None, arg
         builder.store(builder.sitofp(total, _FLOATS) if integers else total, homes[cell], align=4)
 
 
-def _product(coding: Coding | None) -> Any:
+def _matmul(coding: Coding | None) -> Any:
     @intrinsic
-    def tile_product(
+    def tile_matmul(
         typing: Any,
         out: Any,
         out_stride: Any,
@@ -135,7 +135,7 @@ def _product(coding: Coding | None) -> Any:
         size = types.int64
         return types.void(out, size, left, size, right, size, size, size, types.boolean, upcoming, size), emit
 
-    return tile_product
+    return tile_matmul
 
 
-tile_product, int8_product, int4_product, fp8_product = map(_product, (None, Coding.INT8, Coding.INT4, Coding.FP8))
+tile_matmul, int8_matmul, int4_matmul, fp8_matmul = map(_matmul, (None, Coding.INT8, Coding.INT4, Coding.FP8))

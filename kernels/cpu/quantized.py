@@ -14,7 +14,7 @@ from torch.nn import functional
 from hotzone.kernels.cpu.intrinsics import at, larger, load, pointer, scratch
 from hotzone.kernels.cpu.jit import Element, kernel, routine
 from hotzone.kernels.cpu.linear import BAND, panels, write_rows
-from hotzone.kernels.cpu.matmul import LANES, ROWS, WIDTH, fp8_product, int4_product, int8_product
+from hotzone.kernels.cpu.matmul import LANES, ROWS, WIDTH, fp8_matmul, int4_matmul, int8_matmul
 from hotzone.kernels.quantized import Coding, Quantized
 
 _LONGEST_STRETCH = 256  # 256 products of a byte and an int16 just fit an int32
@@ -100,16 +100,16 @@ def _multiply_panel(p: Problem, panel: int, first: int, staged: Any, summaries: 
             integers, half, quarter = at(pointer(address, np.int16(0)), start), p.stretch // 2, WIDTH // 4
             if p.coding == _FP8:
                 floats = at(pointer(address, np.float32(0)), start)
-                fp8_product(
+                fp8_matmul(
                     part, WIDTH, floats, p.inputs, codes, quarter, count, p.stretch, False, ahead, quarter * fetching
                 )
             elif p.coding == _INT4:
-                int4_product(
+                int4_matmul(
                     part, WIDTH, integers, p.inputs // 2, codes, quarter, count, half, False, ahead, quarter * fetching
                 )
             else:
                 words = WIDTH // 2
-                int8_product(
+                int8_matmul(
                     part, WIDTH, integers, p.inputs // 2, codes, words, count, half, False, ahead, words * fetching
                 )
             place = (panel * p.inputs + number * p.stretch) // p.group * WIDTH

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from hotzone.kernels.batch import BLOCK_SIZE, TILE_FIELDS, Pages, Runs
+from hotzone.kernels.batch import BLOCK_SIZE, TILE_FIELDS, AttentionMetadata, RecurrentMetadata
 from hotzone.kernels.gpu import attention, delta, matmul, pointwise
 from hotzone.kernels.parameters import Activation, DeltaRule, GroupedLinear, Linear, Norm, Rope
 from hotzone.kernels.quantized import Coding, Matrix, Quantized, joinable, joined
@@ -42,7 +42,7 @@ def _padded(size: int) -> int:
     return max(_SMALLEST_DOT, next_power_of_2(size))
 
 
-class _Product:
+class _Matmul:
     """With the weights of one or more experts, which lie one after another."""
 
     def __init__(self, weight: Matrix, bias: Tensor | None, experts: int) -> None:
@@ -81,7 +81,7 @@ class GpuKernels(Kernels):
         self._card = card or Card.of(device)
 
     def _shapes(self, group: int, head_size: int) -> tuple[_Shape, _Shape]:
-        """For short tiles and for long ones: the largest that shared memory and the registers hold."""
+        """For decode tiles and for prefill ones: the largest that shared memory and the registers hold."""
         row_bytes = _padded(head_size) * self.dtype.itemsize
 
         def shape(rows: int, key_bytes: int) -> _Shape:
@@ -93,23 +93,23 @@ class GpuKernels(Kernels):
 
         # Before Hopper, operands of a product pass through registers, which a long tile would overfill.
         hopper = self._card.shared_memory > 200 * 1024
-        long_rows = min(128, 32768 // row_bytes) if self.dtype.itemsize == 2 else 32
-        return shape(_SMALLEST_DOT, 16384), shape(long_rows, 16384 if hopper else 8192)
+        prefill_rows = min(128, 32768 // row_bytes) if self.dtype.itemsize == 2 else 32
+        return shape(_SMALLEST_DOT, 16384), shape(prefill_rows, 16384 if hopper else 8192)
 
     def tile_tokens(self, group: int, head_size: int) -> tuple[int, int]:
-        short, long = self._shapes(group, head_size)
-        return short.rows // group, long.rows // group
+        decode, prefill = self._shapes(group, head_size)
+        return decode.rows // group, prefill.rows // group
 
     def _quantized_linear(self, weight: Quantized, bias: Tensor | None) -> Linear:
         if weight.group % _SMALLEST_DOT:
             return super()._quantized_linear(weight, bias)
-        return _Product(weight, bias, 1)
+        return _Matmul(weight, bias, 1)
 
     def grouped_linear(self, weights: Sequence[Matrix]) -> GroupedLinear:
         first = weights[0]
         is_regular = isinstance(first, Tensor) or (first.order is None and first.group % _SMALLEST_DOT == 0)
         if is_regular and all(joinable(first, weight) for weight in weights):
-            return _Product(joined(weights), None, len(weights))
+            return _Matmul(joined(weights), None, len(weights))
         self.capturable = False  # the host has to see which experts were chosen
         return super().grouped_linear(weights)
 
@@ -127,12 +127,12 @@ class GpuKernels(Kernels):
         )
         return out
 
-    def rope_and_store(self, qkv: Tensor, rope: Rope, kv: Tensor, pages: Pages) -> Tensor:
+    def rope_and_store(self, qkv: Tensor, rope: Rope, kv: Tensor, metadata: AttentionMetadata) -> Tensor:
         tokens, kv_heads, size = qkv.shape[0], kv.shape[1], kv.shape[-1]
         queries, group = qkv.new_empty(tokens, rope.heads, size), rope.heads // kv_heads
         pointwise.rope_and_store[tokens, kv_heads](
             *(queries, qkv, rope.rotations, *(norm and norm.weight for norm in rope.norms)),
-            *(kv if qkv.shape[1] > rope.heads * size else None, pages.positions, pages.slots, rope.eps),
+            *(kv if qkv.shape[1] > rope.heads * size else None, metadata.positions, metadata.slots, rope.eps),
             STRIDE=qkv.stride(0),
             KV_HEADS=kv_heads,
             GROUP=group,
@@ -146,19 +146,19 @@ class GpuKernels(Kernels):
         )
         return queries
 
-    def delta_rule(self, x: Tensor, rule: DeltaRule, states: Tensor, runs: Runs) -> Tensor:
+    def delta_rule(self, x: Tensor, rule: DeltaRule, states: Tensor, metadata: RecurrentMetadata) -> Tensor:
         shape, *parameters = rule
         out, heads = x.new_empty(len(x), shape.values), shape.value_heads
         keys, values = _padded(shape.key_size), _padded(shape.value_size)
         sizes, columns = {"SHAPE": tuple(shape), "KEY_PADDED": keys}, min(32, values)
         programs = heads, cdiv(shape.value_size, columns)
         shares = {"COLUMNS": columns, "SHARE": next_power_of_2(cdiv(shape.channels, math.prod(programs)))}
-        if short_runs := len(runs.runs) - runs.long_runs:
-            delta.step[short_runs, *programs](
-                out, x, *parameters, states, runs.runs, runs.chunks, runs.long_runs, **sizes, **shares
+        if decode_runs := len(metadata.runs) - metadata.prefill_runs:
+            delta.step[decode_runs, *programs](
+                out, x, *parameters, states, metadata.runs, metadata.chunks, metadata.prefill_runs, **sizes, **shares
             )
-        if runs.long_runs:
-            count, sizes = runs.long_chunks * heads, sizes | {"VALUE_PADDED": values, "CHUNK": self.chunk}
+        if metadata.prefill_runs:
+            count, sizes = metadata.prefill_chunks * heads, sizes | {"VALUE_PADDED": values, "CHUNK": self.chunk}
             prepared = (
                 x.new_empty(count, 3, self.chunk, keys),
                 states.new_empty(count, self.chunk, values),
@@ -166,22 +166,24 @@ class GpuKernels(Kernels):
                 states.new_empty(count),
             )
             precision = "ieee" if x.dtype == torch.float32 else "tf32"
-            delta.prepare[runs.long_chunks, heads](
-                *prepared, x, *parameters, states, runs.chunks, PRECISION=precision, num_warps=8, **sizes
+            delta.prepare[metadata.prefill_chunks, heads](
+                *prepared, x, *parameters, states, metadata.chunks, PRECISION=precision, num_warps=8, **sizes
             )
-            delta.scan[runs.long_runs, *programs](
-                out, *prepared, x, states, runs.runs, runs.chunks, num_stages=2, **sizes, **shares
+            delta.scan[metadata.prefill_runs, *programs](
+                out, *prepared, x, states, metadata.runs, metadata.chunks, num_stages=2, **sizes, **shares
             )
         return out
 
-    def attention(self, queries: Tensor, kv: Tensor, pages: Pages, scale: float, window: int = 0) -> Tensor:
+    def attention(
+        self, queries: Tensor, kv: Tensor, metadata: AttentionMetadata, scale: float, window: int = 0
+    ) -> Tensor:
         out = torch.empty_like(queries)
-        short, long = self._shapes(queries.shape[1] // kv.shape[1], kv.shape[-1])
-        first_long = pages.shared_tiles + pages.short_tiles
-        decoding = [(range(pages.shared_tiles, first_long), short), (range(pages.shared_tiles), long)]
-        self._attend(out, queries, kv, pages, scale, window, range(pages.short_tokens), decoding)
-        prefilling = [(range(first_long, len(pages.tiles)), long)]
-        self._attend(out, queries, kv, pages, scale, window, range(pages.short_tokens, len(queries)), prefilling)
+        decode, prefill = self._shapes(queries.shape[1] // kv.shape[1], kv.shape[-1])
+        first_prefill = metadata.shared_tiles + metadata.decode_tiles
+        decoding = [(range(metadata.shared_tiles, first_prefill), decode), (range(metadata.shared_tiles), prefill)]
+        self._attend(out, queries, kv, metadata, scale, window, range(metadata.decode_tokens), decoding)
+        prefilling = [(range(first_prefill, len(metadata.tiles)), prefill)]
+        self._attend(out, queries, kv, metadata, scale, window, range(metadata.decode_tokens, len(queries)), prefilling)
         return out.flatten(1)
 
     def _attend(
@@ -189,7 +191,7 @@ class GpuKernels(Kernels):
         out: Tensor,
         queries: Tensor,
         kv: Tensor,
-        pages: Pages,
+        metadata: AttentionMetadata,
         scale: float,
         window: int,
         tokens: range,
@@ -208,7 +210,7 @@ class GpuKernels(Kernels):
             parts = log_totals.new_empty(len(log_totals), size)
         for number, (tiles, shape) in enumerate(launches):
             attention.attend[len(tiles), kv_heads, splits[number]](
-                *(out, parts, log_totals, queries, kv, pages.tiles, pages.blocks, pages.positions),
+                *(out, parts, log_totals, queries, kv, metadata.tiles, metadata.blocks, metadata.positions),
                 *(tiles.start, tokens.start, sum(splits[:number]), sum(splits), scale * math.log2(math.e)),
                 WINDOW=window,
                 ROWS=shape.rows,
@@ -224,7 +226,7 @@ class GpuKernels(Kernels):
         if parts is not None:
             tiles, shape = launches[0]
             attention.merge[len(tiles), min(len(tokens), shape.rows * kv_heads // heads), heads](
-                *(out, parts, log_totals, pages.tiles, tiles.start, tokens.start, splits[0], sum(splits)),
+                *(out, parts, log_totals, metadata.tiles, tiles.start, tokens.start, splits[0], sum(splits)),
                 MAX_PARTS=_MAX_PARTS,
                 HEADS=heads,
                 num_warps=8 if size > 256 else 4,

@@ -1,6 +1,6 @@
 """The gated delta rule, fused with its convolution.
 
-Short spans go through `step`, a token at a time. Long ones go a chunk at a time: `prepare` works out, for all
+Decode spans go through `step`, a token at a time. Prefill ones go a chunk at a time: `prepare` works out, for all
 chunks at once, what does not depend on the state, and `scan` then carries the state through them.
 
 A state's columns never meet, so a program takes COLUMNS of them. SHAPE is a `DeltaShape`.
@@ -134,7 +134,7 @@ def step(
     COLUMNS: tl.constexpr,
     SHARE: tl.constexpr,
 ) -> None:
-    """The grid is (short runs, value heads, tiles of columns)."""
+    """The grid is (decode runs, value heads, tiles of columns)."""
     run = runs + (first_run + tl.program_id(0)) * RUN_FIELDS
     first, count = chunks + tl.load(run) * CHUNK_FIELDS, tl.load(run + 1)
     if count > 0:
@@ -177,7 +177,7 @@ def prepare(
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """The grid is (long chunks, value heads). What it leaves for each is explained by its use in `scan`."""
+    """The grid is (prefill chunks, value heads). What it leaves for each is explained by its use in `scan`."""
     chunk, own = chunks + tl.program_id(0) * CHUNK_FIELDS, tl.program_id(0).to(tl.int64) * SHAPE[1] + tl.program_id(1)
     rows, others = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     dimensions, columns = tl.arange(0, KEY_PADDED)[None, :], tl.arange(0, VALUE_PADDED)[None, :]
@@ -225,7 +225,7 @@ def scan(
     COLUMNS: tl.constexpr,
     SHARE: tl.constexpr,
 ) -> None:
-    """The grid is (long runs, value heads, tiles of columns)."""
+    """The grid is (prefill runs, value heads, tiles of columns)."""
     run, head = runs + tl.program_id(0) * RUN_FIELDS, tl.program_id(1)
     first, rows = tl.load(run), tl.arange(0, CHUNK)[:, None]
     dimensions, columns = tl.arange(0, KEY_PADDED), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hotzone.kernels.batch import BLOCK_SIZE, NO_SLOT, SHORT_SPAN, Pages, Runs
+from hotzone.kernels.batch import BLOCK_SIZE, MAX_DECODE_TOKENS, NO_SLOT, AttentionMetadata, RecurrentMetadata
 from hotzone.kernels.parameters import Activation, DeltaRule, GroupedLinear, Linear, Norm, Rope
 from hotzone.kernels.quantized import Matrix, Quantized
 from hotzone.kernels.reference import delta
@@ -44,7 +44,7 @@ class Kernels:
 
     def tile_tokens(self, group: int, head_size: int) -> tuple[int, int]:
         """The most that `attention` takes in a short tile and in a long one, when `group` heads share a KV head."""
-        return SHORT_SPAN, 512
+        return MAX_DECODE_TOKENS, 512
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Memory for something large that stays, such as the KV pool."""
@@ -58,8 +58,8 @@ class Kernels:
         """`x @ weight.T + bias`, with the weight laid out once for this device. A quantised one stays so."""
         if isinstance(weight, Tensor):
             return self._plain_linear(weight, bias)
-        product, order = self._quantized_linear(weight._replace(order=None), bias), weight.order
-        return product if order is None else lambda x: product(x.index_select(1, order))
+        matmul, order = self._quantized_linear(weight._replace(order=None), bias), weight.order
+        return matmul if order is None else lambda x: matmul(x.index_select(1, order))
 
     def _plain_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return partial(functional.linear, weight=weight, bias=bias)
@@ -73,11 +73,11 @@ class Kernels:
 
     def grouped_linear(self, weights: Sequence[Matrix]) -> GroupedLinear:
         """Each expert's rows times that expert's weight."""
-        products = [self.linear(weight) for weight in weights]
+        matmuls = [self.linear(weight) for weight in weights]
 
         def apply(x: Tensor, starts: Tensor) -> Tensor:
-            parts = zip(products, pairwise(starts.tolist()), strict=True)
-            return torch.cat([product(x[start:stop]) for product, (start, stop) in parts if start < stop])
+            parts = zip(matmuls, pairwise(starts.tolist()), strict=True)
+            return torch.cat([matmul(x[start:stop]) for matmul, (start, stop) in parts if start < stop])
 
         return apply
 
@@ -89,13 +89,13 @@ class Kernels:
         """`activation(gates) * x`. Either may be some columns of a wider tensor."""
         return (_ACTIVATIONS[activation](gates.float()) * x).to(x.dtype)
 
-    def rope_and_store(self, qkv: Tensor, rope: Rope, kv: Tensor, pages: Pages) -> Tensor:
+    def rope_and_store(self, qkv: Tensor, rope: Rope, kv: Tensor, metadata: AttentionMetadata) -> Tensor:
         """Rotate queries and keys, store keys and values, and return the queries as `[tokens, heads, head size]`.
 
         `qkv` may be some columns of a wider tensor. In a layer that reads another's `kv`, it is queries alone.
         """
         heads = qkv.unflatten(1, (-1, kv.shape[-1]))
-        cos, sin = rope.rotations[pages.positions, None].chunk(2, dim=-1)
+        cos, sin = rope.rotations[metadata.positions, None].chunk(2, dim=-1)
 
         def rotated(x: Tensor, norm: Norm | None) -> Tensor:
             x = _normalised(x, norm).clone()
@@ -106,22 +106,24 @@ class Kernels:
         if heads.shape[1] > rope.heads:
             keys, values = heads[:, rope.heads :].chunk(2, dim=1)
             both = torch.stack((rotated(keys, rope.key_norm), _normalised(values, rope.value_norm)), dim=2)
-            real = pages.slots != NO_SLOT
-            slots = pages.slots[real]
+            real = metadata.slots != NO_SLOT
+            slots = metadata.slots[real]
             kv[slots // BLOCK_SIZE, :, :, slots % BLOCK_SIZE] = both[real].to(kv.dtype)
         return rotated(heads[:, : rope.heads], rope.query_norm).to(qkv.dtype)
 
-    def attention(self, queries: Tensor, kv: Tensor, pages: Pages, scale: float, window: int = 0) -> Tensor:
+    def attention(
+        self, queries: Tensor, kv: Tensor, metadata: AttentionMetadata, scale: float, window: int = 0
+    ) -> Tensor:
         """Of each token over its own sequence, or the last `window` tokens of it, as `[tokens, heads * head size]`."""
         out = torch.empty_like(queries)
-        for first, count, table, _, _ in pages.tiles[pages.shared_tiles :].tolist():
+        for first, count, table, _, _ in metadata.tiles[metadata.shared_tiles :].tolist():
             if not count:
                 continue
             rows = slice(first, first + count)
-            own = pages.positions[rows, None]
+            own = metadata.positions[rows, None]
             stop = int(own[-1]) + 1
             places = torch.arange(max(0, int(own[0]) + 1 - (window or stop)), stop, device=kv.device)
-            states = kv[pages.blocks[table + places // BLOCK_SIZE], :, :, places % BLOCK_SIZE]
+            states = kv[metadata.blocks[table + places // BLOCK_SIZE], :, :, places % BLOCK_SIZE]
             keys, values = states.permute(2, 1, 0, 3).float()
             visible = (places <= own) & (places > own - (window or stop))
             out[rows] = functional.scaled_dot_product_attention(
@@ -129,9 +131,9 @@ class Kernels:
             ).transpose(0, 1)
         return out.flatten(1)
 
-    def delta_rule(self, x: Tensor, rule: DeltaRule, states: Tensor, runs: Runs) -> Tensor:
+    def delta_rule(self, x: Tensor, rule: DeltaRule, states: Tensor, metadata: RecurrentMetadata) -> Tensor:
         """A gated DeltaNet's convolution and recurrence, as `[tokens, value heads * value size]`.
 
         `states` is float32, `[slots, state size]`. No slot is both read and written in one step.
         """
-        return delta.delta_rule(x, rule, states, runs)
+        return delta.delta_rule(x, rule, states, metadata)

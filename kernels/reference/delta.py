@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hotzone.kernels.batch import NO_SLOT, Chunk, Runs
+from hotzone.kernels.batch import NO_SLOT, Chunk, RecurrentMetadata
 from hotzone.kernels.parameters import DeltaRule
 
 
-def delta_rule(x: Tensor, rule: DeltaRule, states: Tensor, runs: Runs) -> Tensor:
-    out, chunks = x.new_zeros(len(x), rule.shape.values), [Chunk(*fields) for fields in runs.chunks.tolist()]
-    for first, count in runs.runs.tolist():
+def delta_rule(x: Tensor, rule: DeltaRule, states: Tensor, metadata: RecurrentMetadata) -> Tensor:
+    out, chunks = x.new_zeros(len(x), rule.shape.values), [Chunk(*fields) for fields in metadata.chunks.tolist()]
+    for first, count in metadata.runs.tolist():
         for chunk in chunks[first : first + count]:
             if not chunk.before:
                 state = torch.zeros_like(states[0]) if chunk.source == NO_SLOT else states[chunk.source].clone()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoConfig, PreTrainedConfig
 
-from hotzone.kernels.batch import Kind
+from hotzone.kernels.batch import LayerKind
 from hotzone.kernels.parameters import Activation, DeltaShape
 from hotzone.models.errors import ModelError
 from hotzone.models.families.catalogue import FAMILIES, Family
@@ -17,18 +17,22 @@ from hotzone.models.loading.quantization import Scheme
 # "dynamic" departs from the default only past max_position_embeddings, which is never served.
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "proportional")
 _ACTIVATIONS = {"silu": Activation.SILU, "swish": Activation.SILU, "gelu_pytorch_tanh": Activation.GELU}
-_KINDS = {"full_attention": Kind.FULL, "sliding_attention": Kind.WINDOW, "linear_attention": Kind.RECURRENT}
+_KINDS = {
+    "full_attention": LayerKind.FULL,
+    "sliding_attention": LayerKind.WINDOW,
+    "linear_attention": LayerKind.RECURRENT,
+}
 
 
 class LayerConfig(NamedTuple):
     source: PreTrainedConfig
     type: str
     """As transformers names it."""
-    kind: Kind
-    home: int
+    kind: LayerKind
+    cache_index: int
     """Its place among the layers of its kind's pool."""
     stores: bool
-    """False if it only reads the keys and values of the layer whose home it shares."""
+    """False if it only reads the keys and values of the layer whose cache_index it shares."""
     rotates: bool
     """False for a NoPE layer, whose queries and keys carry no position."""
 
@@ -109,9 +113,11 @@ class ModelConfig:
         layers: list[LayerConfig] = []
         for number, name in enumerate(types[:count]):
             kind, stores = _KINDS[name], number < storing
-            home = sum(layer.stores and layer.kind is kind for layer in layers) - (not stores)
+            cache_index = sum(layer.stores and layer.kind is kind for layer in layers) - (not stores)
             layers.append(
-                LayerConfig(self.source.per_layer_config[number], name, kind, home, stores, bool(rotating[number]))
+                LayerConfig(
+                    self.source.per_layer_config[number], name, kind, cache_index, stores, bool(rotating[number])
+                )
             )
         return layers
 

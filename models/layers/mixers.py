@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hotzone.kernels.batch import Batch, Kind
+from hotzone.kernels.batch import Batch, LayerKind
 from hotzone.kernels.parameters import Activation, DeltaRule, Rope
 from hotzone.models.families.config import LayerConfig
 from hotzone.models.loading.builder import Builder, Projection
@@ -14,13 +14,13 @@ class Attention:
         config, family, size = build.config, build.config.family, layer.head_size
         queries, keys, bias = config.heads * size, layer.kv_heads * size, config.option("attention_bias", False)
         self._kernels, self._kind = build.kernels, layer.kind
-        self._window = config.window if layer.kind is Kind.WINDOW else 0
+        self._window = config.window if layer.kind is LayerKind.WINDOW else 0
         self._scale = config.attention_scale(layer)
         self._gates = queries if family.gated_attention else 0
 
         parts = [Projection("q_proj", queries)]
         if layer.stores:
-            keys_are_values = config.option("attention_k_eq_v") and layer.kind is Kind.FULL
+            keys_are_values = config.option("attention_k_eq_v") and layer.kind is LayerKind.FULL
             parts += [Projection("k_proj", keys), Projection("k_proj" if keys_are_values else "v_proj", keys)]
         if self._gates:
             own, gates = torch.arange(2 * queries).view(-1, 2, size).transpose(0, 1).flatten(1)
@@ -38,12 +38,12 @@ class Attention:
         self._output = build.linear(queries, Projection("o_proj", config.hidden), bias=bias)
 
     def __call__(self, x: Tensor, kv: Tensor, batch: Batch) -> Tensor:
-        kernels, pages, projected = self._kernels, batch.pages[self._kind], self._project(x)
+        kernels, metadata, projected = self._kernels, batch.attention[self._kind], self._project(x)
         qkv = projected[:, : -self._gates] if self._gates else projected
-        queries = kernels.rope_and_store(qkv, self._rope, kv, pages)
+        queries = kernels.rope_and_store(qkv, self._rope, kv, metadata)
         if self._query_scales is not None:
-            queries *= self._query_scales.index_select(0, pages.positions)[:, None, None]
-        x = kernels.attention(queries, kv, pages, self._scale, self._window)
+            queries *= self._query_scales.index_select(0, metadata.positions)[:, None, None]
+        x = kernels.attention(queries, kv, metadata, self._scale, self._window)
         if self._gates:
             x = kernels.gate(projected[:, -self._gates :], x, Activation.SIGMOID)
         return self._output(x)
@@ -72,6 +72,6 @@ class DeltaNet:
 
     def __call__(self, x: Tensor, states: Tensor, batch: Batch) -> Tensor:
         kernels, projected = self._kernels, self._project(x)
-        x = kernels.delta_rule(projected, self._rule, states, batch.runs)
+        x = kernels.delta_rule(projected, self._rule, states, batch.recurrent)
         x = kernels.rms_norm(x.view(-1, self._rule.shape.value_size), self._norm).view_as(x)
         return self._output(kernels.gate(projected[:, self._gates], x, Activation.SILU))

@@ -6,22 +6,22 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from hotzone.kernels.batch import Batch, Kind
+from hotzone.kernels.batch import Batch, LayerKind
 from hotzone.models.layers.feed_forward import feed_forward
 from hotzone.models.layers.mixers import Attention, DeltaNet
 from hotzone.models.loading.builder import Builder, Projection
 
-Memory: TypeAlias = Mapping[Kind, Sequence[Tensor]]
+LayerCaches: TypeAlias = Mapping[LayerKind, Sequence[Tensor]]
 """For each kind of layer, each layer's part of the pool."""
 
 
 class Layer:
     def __init__(self, build: Builder, number: int) -> None:
         config, family, layer = build.config, build.config.family, build.config.layers[number]
-        self._norm, self._kind, self._home = build.kernels.rms_norm, layer.kind, layer.home
+        self._norm, self._kind, self._cache_index = build.kernels.rms_norm, layer.kind, layer.cache_index
         self._before_mixer = build.norm("input_layernorm")
         self._mixer: DeltaNet | Attention
-        if layer.kind is Kind.RECURRENT:
+        if layer.kind is LayerKind.RECURRENT:
             self._mixer = DeltaNet(build.within("linear_attn"))
         else:
             self._mixer = Attention(build.within("self_attn"), layer)
@@ -31,11 +31,11 @@ class Layer:
             self._after_mixer, self._before_network = self._before_network, build.norm("pre_feedforward_layernorm")
             self._after_network = build.norm("post_feedforward_layernorm")
         self._network = feed_forward(build, number)
-        self._own_input = OwnInput(build, number) if config.option("hidden_size_per_layer_input") else None
+        self._own_input = PerLayerInput(build, number) if config.option("hidden_size_per_layer_input") else None
         self._scalar = build.small("layer_scalar", 1) if family.layer_scalar else None
 
-    def mix(self, x: Tensor, residual: Tensor, memory: Memory, batch: Batch) -> Tensor:
-        x = self._mixer(self._norm(x, self._before_mixer, residual), memory[self._kind][self._home], batch)
+    def mix(self, x: Tensor, residual: Tensor, memory: LayerCaches, batch: Batch) -> Tensor:
+        x = self._mixer(self._norm(x, self._before_mixer, residual), memory[self._kind][self._cache_index], batch)
         return self._norm(x, self._after_mixer) if self._after_mixer else x
 
     def feed(self, x: Tensor, residual: Tensor, own_inputs: Tensor | None) -> Tensor:
@@ -50,7 +50,7 @@ class Layer:
         return x
 
 
-class OwnInputs:
+class PerLayerEmbeddings:
     """The small Gemma 4 models give each layer an embedding of the token of its own."""
 
     def __init__(self, build: Builder) -> None:
@@ -67,7 +67,7 @@ class OwnInputs:
         return torch.add(normed, self._table.index_select(0, tokens), alpha=self._size**0.5).mul_(0.5**0.5)
 
 
-class OwnInput:
+class PerLayerInput:
     """Takes one layer's part of those in, through a gate."""
 
     def __init__(self, build: Builder, number: int) -> None:

@@ -68,8 +68,8 @@ class Builder:
                 biases.append(self.weights.read(f"{self.prefix}{module}.bias", outputs)[... if rows is None else rows])
         sizes = [sum(matrix.shape[0] for matrix in group) for group in groups]
         offsets: Sequence[Tensor | None] = torch.cat(biases).split(sizes) if bias else [None] * len(groups)
-        products = [self.kernels.linear(joined(group), offset) for group, offset in zip(groups, offsets, strict=True)]
-        return products[0] if len(products) == 1 else lambda x: torch.cat([product(x) for product in products], dim=1)
+        matmuls = [self.kernels.linear(joined(group), offset) for group, offset in zip(groups, offsets, strict=True)]
+        return matmuls[0] if len(matmuls) == 1 else lambda x: torch.cat([matmul(x) for matmul in matmuls], dim=1)
 
     def experts(self, count: int, inputs: int, outputs: int, stacked: str, *modules: str) -> GroupedLinear:
         """Checkpoints hold them as one `stacked` tensor, or as `modules` of each expert, with `outputs` each."""

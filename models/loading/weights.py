@@ -43,11 +43,13 @@ class Checkpoint:
             files = sorted(folder.glob("*.safetensors"))
         if not files:
             raise ModelError(f"{folder} has no .safetensors files")
-        self._homes: dict[str, tuple[Path, str]] = {}
+        self._locations: dict[str, tuple[Path, str]] = {}
         for file in files:
             try:
                 with safe_open(file, "pt") as tensors:
-                    self._homes |= {_MULTIMODAL_PREFIX.sub("", name): (file, name) for name in tensors.offset_keys()}
+                    self._locations |= {
+                        _MULTIMODAL_PREFIX.sub("", name): (file, name) for name in tensors.offset_keys()
+                    }
             except (SafetensorError, OSError) as error:
                 raise ModelError(f"cannot read {file}: {error}") from error
         self._mapped: dict[Path, Any] = {}
@@ -58,10 +60,10 @@ class Checkpoint:
         )
 
     def has(self, name: str) -> bool:
-        return name in self._homes
+        return name in self._locations
 
     def _stored(self, name: str) -> Tensor:
-        file, key = self._homes[name]
+        file, key = self._locations[name]
         if file not in self._mapped:
             self._mapped[file] = safe_open(file, "pt")
         tensor = self._mapped[file].get_tensor(key)

@@ -39,7 +39,7 @@ class Access:
         return frozenset(name.lower() for name in ("localhost", socket.gethostname(), *self.host_names))
 
 
-class Guard:
+class AccessMiddleware:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
         self._in_progress = 0

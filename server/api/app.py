@@ -9,7 +9,7 @@ from importlib.metadata import version
 import uvicorn
 from fastapi import FastAPI
 
-from hotzone.server.api.access import Access, Guard
+from hotzone.server.api.access import Access, AccessMiddleware
 from hotzone.server.api.context import Server
 from hotzone.server.api.dialects import anthropic_messages, openai_chat, openai_completions, openai_responses
 from hotzone.server.api.errors import handle_errors
@@ -26,7 +26,7 @@ def create_app(chat: Chat, model_name: str, access: Access | None = None) -> Fas
     app = FastAPI(title="hotzone", version=version("hotzone"), docs_url=None, redoc_url=None)
     app.state.server = Server(chat.engine, chat, Metrics(chat), Dashboard(chat), model_name)
     handle_errors(app)
-    app.add_middleware(Guard, access=access or Access())
+    app.add_middleware(AccessMiddleware, access=access or Access())
     for routes in (openai_chat, openai_completions, openai_responses, anthropic_messages, utility, dashboard):
         app.include_router(routes.router)
     return app

@@ -63,7 +63,7 @@ class Writer(ABC, Generic[E]):
         return failure.for_openai()
 
 
-class Delivery(Response, Generic[E]):
+class ReplyResponse(Response, Generic[E]):
     def __init__(
         self, events: AsyncGenerator[E, None], writer: Writer[E], metrics: Metrics, *, stream: bool | None
     ) -> None:

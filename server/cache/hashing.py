@@ -36,7 +36,7 @@ def common_tokens(first: bytes, second: bytes) -> int:
     return int(differing[0]) if len(differing) else length
 
 
-class Chain:
+class HashedTokens:
     """`tokens` may grow, but never changes."""
 
     def __init__(self, tokens: Iterable[int], root: bytes, block_size: int, scope: Scope) -> None:
@@ -69,6 +69,6 @@ class Chain:
             self._keys.append(hashlib.sha256(self._keys[-1] + self.block(len(self._keys) - 1, len(self))).digest())
         return self._keys[blocks]
 
-    def shared_with(self, other: "Chain") -> int:
+    def shared_with(self, other: "HashedTokens") -> int:
         """How many leading tokens the two could share states for."""
         return common_tokens(self.tokens.tobytes(), other.tokens.tobytes()) if self.scope == other.scope else 0

@@ -13,7 +13,7 @@ from hotzone.compression.session import Cache, SessionEngine, Size
 from hotzone.models.families.config import ModelConfig
 from hotzone.models.footprint import Footprint
 from hotzone.server.chat.prompt import echoes, retrieval
-from hotzone.server.chat.prompt.builder import Prompter
+from hotzone.server.chat.prompt.builder import PromptBuilder
 from hotzone.server.chat.prompt.template import ChatTemplate
 from hotzone.server.chat.prompt.tools import as_first_seen
 from hotzone.server.chat.sessions import history
@@ -41,8 +41,8 @@ class Preparer:
         end_tokens: Collection[int] = (),
     ) -> None:
         self._template, self._records, self._mode, self._engine = template, records, mode, engine
-        self._splicer = echoes.Splicer(template.markers, end_tokens)
-        self._sessions = SessionEngine(template.markers.count, policy)
+        self._splicer = echoes.Splicer(template.control_tokens, end_tokens)
+        self._sessions = SessionEngine(template.control_tokens.count, policy)
         self.compressor_failures = 0
 
     def prepare(self, request: ChatRequest, *, read_only: bool = False) -> Turn:
@@ -53,44 +53,44 @@ class Preparer:
             raise RequestError(f"the tool name {retrieval.RETRIEVE} is reserved in the modes token and auto")
         records = self._records.of(request.scope, read_only=read_only)
         tools = as_first_seen(conversation.tools, outline, records)
-        plain = Prompter(
+        plain = PromptBuilder(
             self._template,
             self._splicer,
             request.template_variables,
             request.ending,
             records,
             tools,
-            echoes.recall(conversation, outline.prefixes, records),
+            echoes.find_echoes(conversation, outline.prefixes, records),
             engine.context if engine and not read_only else None,
         )
         # The tool is offered before anything is elided, because adding it later would break the cached prefix.
         # A conversation with neither tools nor their results has nothing to elide.
         retrieves = mode.elides and bool(tools or "tool" in outline.roles)
-        prompter = replace(plain, tools=(*tools, retrieval.DEFINITION)) if retrieves else plain
+        builder = replace(plain, tools=(*tools, retrieval.DEFINITION)) if retrieves else plain
 
-        known = _cache(engine, prompter, request) if engine and mode is Mode.AUTO else None
-        plan = self._sessions.plan(conversation, mode, records, known, may_elide=request.demands.allow_retrieval)
+        known = _cache(engine, builder, request) if engine and mode is Mode.AUTO else None
+        plan = self._sessions.plan(conversation, mode, records, known, may_elide=request.constraints.allow_retrieval)
         self.compressor_failures += 0 if read_only else plan.compressed.failures
-        prompt = prompter(plan.compressed.conversation)
+        prompt = builder(plan.compressed.conversation)
         previous = history.previous_turn(outline, records)
         ttl = engine and engine.settings.cache_ttl
         needs_points = engine and not (read_only or engine.resumes_anywhere)
         return Turn(
             request,
             plan,
-            prompter,
+            builder,
             prompt,
             plain,
             outline,
             previous,
             conversation_id=previous.conversation if previous else history.new_conversation(),
             expired=bool(ttl and previous and time.time() > previous.ended_at + ttl),
-            resume_points=prompter.resume_points(plan.compressed.conversation) if needs_points else (),
+            resume_points=builder.resume_points(plan.compressed.conversation) if needs_points else (),
         )
 
     def finalize(self, turn: Turn) -> history.PastTurn:
         """Once the prompt is computed, even if the client then leaves."""
-        records, tokens, levels = turn.prompter.records, turn.prompt.tokens, turn.plan.compressed.levels
+        records, tokens, levels = turn.builder.records, turn.prompt.tokens, turn.plan.compressed.levels
         self._sessions.finalize(turn.plan, records)
         past = history.PastTurn(
             turn.outline,
@@ -106,10 +106,10 @@ class Preparer:
         return past
 
 
-def _cache(engine: Engine, prompter: Prompter, request: ChatRequest) -> Cache:
+def _cache(engine: Engine, builder: PromptBuilder, request: ChatRequest) -> Cache:
     def measure(conversation: Conversation) -> Size:
         try:
-            tokens = prompter(conversation).tokens
+            tokens = builder(conversation).tokens
         except ContextOverflowError as overflow:
             return Size(overflow.tokens, 0)
         return Size(len(tokens), engine.cached_tokens(tokens, request.scope))

@@ -16,7 +16,7 @@ from hotzone.server.chat.preparation import Preparer, for_model
 from hotzone.server.chat.prompt import echoes
 from hotzone.server.chat.prompt.template import ChatTemplate
 from hotzone.server.chat.reply.events import Event, Reported
-from hotzone.server.chat.reply.generation import Reply, Voice
+from hotzone.server.chat.reply.generation import Reply, RequestBuilder
 from hotzone.server.chat.sessions import history
 from hotzone.server.chat.sessions.report import Report, report
 from hotzone.server.chat.sessions.upkeep import Memory
@@ -44,24 +44,28 @@ class Chat:
         self.memory = Memory(engine)
         self.observers: list[Callable[[Finished], None]] = []
         """Each is called, off the event loop, before a turn's last event."""
-        self._voice = Voice(engine, self.template)
-        self.preparer = Preparer(self.template, self.memory.records, mode, self.policy, engine, self._voice.end_tokens)
+        self._requests = RequestBuilder(engine, self.template)
+        self.preparer = Preparer(
+            self.template, self.memory.records, mode, self.policy, engine, self._requests.end_tokens
+        )
         self.prepare = self.preparer.prepare
 
     def run(self, turn: Turn) -> AsyncGenerator[Event, None]:
         """A turn that cannot be served is refused here, before the first event is asked for."""
-        first = self._voice.request(turn, turn.prompt)
+        first = self._requests.request(turn, turn.prompt)
         return self._events(
-            turn, [Reply(self._voice, turn, choice, first) for choice in range(turn.request.sampling.n)]
+            turn, [Reply(self._requests, turn, choice, first) for choice in range(turn.request.sampling.n)]
         )
 
     def reply_tokens(self, turn: Turn, reply: Message) -> list[int]:
         """A reply to the turn as the template writes it, up to its end token."""
         conversation = turn.plan.compressed.conversation
         answered = replace(conversation, messages=(*conversation.messages, reply))
-        rendered = replace(turn.prompter, ending="closed")(answered).rendered
-        tokens = list(self.template.markers.encode(rendered[len(commonprefix([rendered, turn.prompt.rendered])) :]))
-        return tokens[: next((n + 1 for n, token in enumerate(tokens) if token in self._voice.end_tokens), None)]
+        rendered = replace(turn.builder, ending="closed")(answered).rendered
+        tokens = list(
+            self.template.control_tokens.encode(rendered[len(commonprefix([rendered, turn.prompt.rendered])) :])
+        )
+        return tokens[: next((n + 1 for n, token in enumerate(tokens) if token in self._requests.end_tokens), None)]
 
     def clear(self, api_key: str | None = None) -> None:
         """Forget one key's states and records."""
@@ -74,12 +78,12 @@ class Chat:
             async for event in events:
                 yield event
         for reply in choices:
-            meaning, last = reply.message.meaning, reply.finishes[-1]
+            meaning, last = reply.message.content_hash, reply.finishes[-1]
             if turn.request.ending == "reply":
-                echoes.remember(digest(turn.outline.prefixes[-1], meaning), reply.rounds, turn.prompter.records)
+                echoes.remember(digest(turn.outline.prefixes[-1], meaning), reply.rounds, turn.builder.records)
             computed = last.prompt_tokens + min(len(reply.rounds[-1].tokens), max(0, last.generated_tokens - 1))
             finalize().replies[meaning] = computed - len(turn.prompt.tokens)
-        history.remember(replace(finalize(), ended_at=time.time()), turn.previous, turn.prompter.records)
+        history.remember(replace(finalize(), ended_at=time.time()), turn.previous, turn.builder.records)
         yield Reported(await asyncio.to_thread(self._report, turn, choices[0]))
 
     def _report(self, turn: Turn, reply: Reply) -> Report:

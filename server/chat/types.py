@@ -9,14 +9,14 @@ from hotzone.compression.conversation import Conversation
 from hotzone.compression.modes import Mode
 from hotzone.compression.session import Plan
 from hotzone.server.cache.hashing import Scope
-from hotzone.server.chat.prompt.builder import Prompt, Prompter
+from hotzone.server.chat.prompt.builder import Prompt, PromptBuilder
 from hotzone.server.chat.prompt.template import Ending
 from hotzone.server.chat.sessions.history import Outline, PastTurn
 from hotzone.server.engine.request import Sampling
 
 
 @dataclass(frozen=True)
-class Demands:
+class Constraints:
     """What the client requires of the reply."""
 
     calls: Literal["auto", "none", "required"] = "auto"
@@ -40,7 +40,7 @@ class ChatRequest:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     mode: Mode | None = None
     """By default, the server's."""
-    demands: Demands = field(default_factory=Demands)
+    constraints: Constraints = field(default_factory=Constraints)
     ending: Ending = "reply"
     lifetimes: Mapping[int, int] = field(default_factory=dict)
     """By seconds: how many of the leading messages the client marked to be kept for that long."""
@@ -50,9 +50,9 @@ class ChatRequest:
 class Turn:
     request: ChatRequest
     plan: Plan
-    prompter: Prompter
+    builder: PromptBuilder
     prompt: Prompt
-    plain: Prompter
+    plain: PromptBuilder
     """Without the retrieval tool."""
     outline: Outline
     previous: PastTurn | None
@@ -63,7 +63,7 @@ class Turn:
 
     @property
     def retrieves(self) -> bool:
-        return self.prompter is not self.plain
+        return self.builder is not self.plain
 
     @cached_property
     def original_tokens(self) -> int:

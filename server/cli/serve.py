@@ -93,9 +93,9 @@ def serve(
         from hotzone.server.api.app import create_app, run
         from hotzone.server.chat.service import Chat
         from hotzone.server.engine.engine import Engine
-        from hotzone.server.inspect.recording import Recorder
+        from hotzone.server.inspect.recording import SessionRecorder
 
-        recorders = [Recorder(record)] if record else []
+        recorders = [SessionRecorder(record)] if record else []
         engine = Engine(settings)
         chat = Chat(engine, template, compression, policy)
         chat.observers += recorders

@@ -11,7 +11,7 @@ from hotzone.server.cache.hashing import Scope
 from hotzone.server.chat.service import Chat, Finished
 from hotzone.server.dashboard.journal import Entry
 from hotzone.server.inspect.breakdown import Contents, breakdown, preview
-from hotzone.server.inspect.prompt_diff import Divergence
+from hotzone.server.inspect.prompt_diff import PromptDiff
 
 _TEXT_BYTES, _PROMPT_BYTES = 48 * 2**20, 16 * 2**20
 _LONGEST_SHOWN = 100_000  # characters of one message
@@ -40,7 +40,7 @@ class _Names(NamedTuple):
     setting: bytes
     """Of its tools and its template's variables."""
     prompt_tokens: int
-    divergence: Divergence | None
+    divergence: PromptDiff | None
 
 
 class Texts:
@@ -52,13 +52,13 @@ class Texts:
 
     def add(self, entry: Entry, finished: Finished) -> None:
         turn, miss = finished.turn, finished.report.miss
-        if turn.prompter.records.read_only:  # the key was cleared while the turn ran
+        if turn.builder.records.read_only:  # the key was cleared while the turn ran
             return
         (api_key, salt), contents, tokens = turn.request.scope, Contents.of(turn), turn.prompt.tokens
         owner = Scope(api_key, None if salt is None else _ANY_SALT)
         texts, prompts, divergence = self._texts.of(owner), self._prompts.of(owner), None
         if miss and turn.previous and (old := prompts.get("prompt", turn.previous.prompt_digest)):
-            divergence = Divergence.between(old, tokens, self._chat.engine.token_bytes.spell)
+            divergence = PromptDiff.between(old, tokens, self._chat.engine.token_bytes.spell)
         prompts.put("prompt", digest(tokens.tobytes()), value=tokens, size=tokens.__sizeof__())
 
         setting = contents.conversation.tools, contents.variables
@@ -107,7 +107,7 @@ class Texts:
 
 
 def _keep(message: Message, texts: Records) -> bytes:
-    name = digest(message.meaning, message.tool_call_id or "", *(call.id for call in message.tool_calls))
+    name = digest(message.content_hash, message.tool_call_id or "", *(call.id for call in message.tool_calls))
     if texts.get("message", name) is None:
         # A call's arguments are held twice: as text, and parsed.
         size = message.content.__sizeof__() + 4 * (message.size - len(message.content)) + 500

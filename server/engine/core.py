@@ -11,9 +11,9 @@ from transformers import PreTrainedTokenizerFast
 from hotzone.models.tokenizer import TokenBytes
 from hotzone.server.engine.disk_tier import Disk
 from hotzone.server.engine.execution import sampler
-from hotzone.server.engine.execution.pending_step import Flight, Sample, Work
-from hotzone.server.engine.execution.runner import Runner
-from hotzone.server.engine.output.request_state import Generation, Listener
+from hotzone.server.engine.execution.pending_step import PendingStep, Sample, ScheduledSequence
+from hotzone.server.engine.execution.runner import ModelRunner
+from hotzone.server.engine.output.request_state import Listener, RequestState
 from hotzone.server.engine.request import ContextOverflowError, EngineError, Output, Request, RequestError, Sampling
 from hotzone.server.engine.scheduling.drafting import Drafter, EarlierReplies
 from hotzone.server.engine.scheduling.planner import Planner
@@ -36,12 +36,12 @@ class Counters:
     accepted_tokens: int = 0
 
 
-class Core:
+class EngineCore:
     """The engine without its thread. `lock` guards the scheduler and the cache, and is free while the model runs."""
 
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         tokenizer: PreTrainedTokenizerFast,
         store: Store,
         disk: Disk | None,
@@ -63,16 +63,16 @@ class Core:
         self.context = context
         self.store, self.disk = store, disk
         self.cache = store.cache
-        self.scheduler: Scheduler[Generation] = Scheduler(self.cache, token_budget, max_running, streaming_budget)
+        self.scheduler: Scheduler[RequestState] = Scheduler(self.cache, token_budget, max_running, streaming_budget)
         self.planner = Planner(self.scheduler, store)
         self.counters = Counters()
         self.sample: Sample = sampler.sample
         """Tests and benchmarks may put their own in its place."""
         self.lock = threading.RLock()
-        self._cancelled: list[Generation] = []
+        self._cancelled: list[RequestState] = []
         self._speculation, self._overlap = speculation, overlap
         self._replies = EarlierReplies()
-        self._ahead: Flight | None = None
+        self._ahead: PendingStep | None = None
 
     def check(self, request: Request) -> None:
         """Raises RequestError if the request cannot be served."""
@@ -92,11 +92,11 @@ class Core:
             if not 0 <= token < vocabulary:
                 raise RequestError(f"{name} has the token id {token}, but ids run from 0 to {vocabulary - 1}")
 
-    def add(self, request: Request, listener: Listener) -> list[Generation]:
+    def add(self, request: Request, listener: Listener) -> list[RequestState]:
         """Queue the request's choices. The later ones reuse the first one's prompt, like any concurrent request."""
         self.check(request)
         generations = [
-            Generation(
+            RequestState(
                 request,
                 choice,
                 self.cache.chain(request.prompt, request.scope),
@@ -113,12 +113,12 @@ class Core:
             self.planner.settled = False
         return generations
 
-    def cancel(self, generations: Iterable[Generation]) -> None:
+    def cancel(self, generations: Iterable[RequestState]) -> None:
         """Takes effect before the next step: this one may be writing to their blocks."""
         with self.lock:
             self._cancelled += (generation for generation in generations if not generation.ended)
 
-    def fail(self, generations: Iterable[Generation], message: str) -> None:
+    def fail(self, generations: Iterable[RequestState], message: str) -> None:
         with self.lock:
             for generation in [generation for generation in generations if not generation.ended]:
                 self._end(generation)
@@ -155,9 +155,9 @@ class Core:
         elif not restored:
             time.sleep(0.0005)  # for the disk, and to let other threads have the lock
 
-    def _run(self, works: list[Work], flight: Flight | None = None) -> None:
+    def _run(self, works: list[ScheduledSequence], flight: PendingStep | None = None) -> None:
         try:
-            flight = flight or Flight(self.runner, self.sample, works)
+            flight = flight or PendingStep(self.runner, self.sample, works)
         except Exception as error:  # out of memory, most likely. Nothing is published, so the cache stays right
             log.exception("A step failed")
             if len(works) == 1:
@@ -176,14 +176,14 @@ class Core:
             log.exception("Sampling failed")
             self.fail((work.generation for work in works), f"sampling failed: {error}")
 
-    def _launch_ahead(self, flight: Flight) -> Flight | None:
+    def _launch_ahead(self, flight: PendingStep) -> PendingStep | None:
         if not (self._overlap and flight.can_be_followed):
             return None
         with self.lock:
             works = self.planner.step_after(flight.works)
-        return Flight(self.runner, self.sample, works, after=flight) if works else None
+        return PendingStep(self.runner, self.sample, works, after=flight) if works else None
 
-    def _land(self, flight: Flight) -> None:
+    def _land(self, flight: PendingStep) -> None:
         seconds, spans = flight.seconds(), [work.span for work in flight.works]
         total = sum(len(span.tokens) for span in spans)
         starting = {work.generation for work in flight.works if not work.generation.generated}
@@ -202,7 +202,7 @@ class Core:
             if outputs:
                 work.generation.listener(outputs if isinstance(outputs, EngineError) else Output.joined(outputs))
 
-    def _record(self, work: Work, outputs: list[Output], starting: bool) -> None:
+    def _record(self, work: ScheduledSequence, outputs: list[Output], starting: bool) -> None:
         generation, counters, accepted = work.generation, self.counters, max(0, len(outputs) - 1)
         self.scheduler.advance(generation, len(work.span.tokens) - len(work.draft) + accepted)
         counters.drafted_tokens += len(work.draft)
@@ -219,7 +219,7 @@ class Core:
         elif outputs and starting and self._speculation:
             generation.drafter = Drafter(self._replies.of(generation.chain.scope), generation.chain.tokens)
 
-    def _end(self, generation: Generation) -> None:
+    def _end(self, generation: RequestState) -> None:
         if not generation.ended:
             generation.ended, self.planner.settled = True, False
             self.scheduler.remove(generation)

@@ -12,12 +12,12 @@ from typing import Self
 
 import torch
 
-from hotzone.kernels.batch import BLOCK_SIZE, Kind
+from hotzone.kernels.batch import BLOCK_SIZE, LayerKind
 from hotzone.models.errors import ModelError
 from hotzone.server.cache.hashing import Scope
-from hotzone.server.engine.core import Core, Counters, log
+from hotzone.server.engine.core import Counters, EngineCore, log
 from hotzone.server.engine.loading import load
-from hotzone.server.engine.output.request_state import Generation, Listener
+from hotzone.server.engine.output.request_state import Listener, RequestState
 from hotzone.server.engine.request import EngineError, Output, Request, Sampling
 from hotzone.server.engine.scheduling.costs import CostMeter, Costs
 from hotzone.server.engine.settings import EngineSettings
@@ -29,7 +29,7 @@ _CLOSED = "the engine was closed"
 
 @dataclass(frozen=True)
 class Stats:
-    pools: dict[str, dict[Kind, Occupancy]]
+    pools: dict[str, dict[LayerKind, Occupancy]]
     """By tier, then by kind of layer."""
     running: int
     waiting: int
@@ -44,14 +44,14 @@ class Stats:
 class Engine:
     """Safe to call from any thread or event loop. Leaving a stream of outputs early cancels its request."""
 
-    def __init__(self, settings: EngineSettings, loader: Callable[[EngineSettings], Core] = load) -> None:
+    def __init__(self, settings: EngineSettings, loader: Callable[[EngineSettings], EngineCore] = load) -> None:
         self.settings = settings
         self.before_close = ExitStack()
         self._wake = threading.Event()
         self._stopped: str | None = None
         # Loading happens on the engine's thread too: OpenMP keeps a team for each thread that uses it,
         # and wakes its workers more slowly once there are more of them than cores.
-        loaded: Future[Core] = Future()
+        loaded: Future[EngineCore] = Future()
         self._thread = threading.Thread(target=self._run, args=(partial(loader, settings), loaded), daemon=True)
         self._thread.start()
         self.core = core = loaded.result()
@@ -68,7 +68,7 @@ class Engine:
         self.pool_block_bytes = {kind: state.size for kind, state in model.states.items()}
         self.block_bytes = next(iter(self.pool_block_bytes.values()))
         """Of the first pool, which in most models is the only one."""
-        self.resumes_anywhere = model.states.keys() == {Kind.FULL}
+        self.resumes_anywhere = model.states.keys() == {LayerKind.FULL}
         """If not, requests should name their `resume_points`."""
         self.check, self.check_tokens = core.check, core.check_tokens
 
@@ -111,7 +111,7 @@ class Engine:
             if not loop.is_closed():
                 loop.call_soon_threadsafe(inbox.put_nowait, (first_choice, item))
 
-        generations: list[Generation] = []
+        generations: list[RequestState] = []
         try:
             for request in requests:
                 generations += self._submit(request, partial(deliver, len(generations)))
@@ -132,8 +132,8 @@ class Engine:
 
     def state_bytes(self, tokens: int) -> int:
         """Of the states that stand for a prefix of that length."""
-        shares = {Kind.FULL: tokens, Kind.WINDOW: min(tokens, self._model.config.window)}
-        shares[Kind.RECURRENT] = BLOCK_SIZE * bool(tokens)
+        shares = {LayerKind.FULL: tokens, LayerKind.WINDOW: min(tokens, self._model.config.window)}
+        shares[LayerKind.RECURRENT] = BLOCK_SIZE * bool(tokens)
         return sum(size * shares[kind] // BLOCK_SIZE for kind, size in self.pool_block_bytes.items())
 
     def costs(self) -> Costs | None:
@@ -153,12 +153,12 @@ class Engine:
                 pools, len(scheduler.running), len(scheduler.waiting), scheduler.preemptions, replace(core.counters)
             )
 
-    def holdings(self, api_key: str | None = None) -> dict[Kind, dict[str, Holding]]:
+    def holdings(self, api_key: str | None = None) -> dict[LayerKind, dict[str, Holding]]:
         """The blocks that one key has on the device, by kind and by the label of its requests."""
         with self.core.lock:
             return self.core.store.holdings(self.core.scheduler.running, api_key)
 
-    def _submit(self, request: Request, listener: Listener) -> list[Generation]:
+    def _submit(self, request: Request, listener: Listener) -> list[RequestState]:
         with self.core.lock:
             if self._stopped:
                 raise EngineError(self._stopped)
@@ -167,7 +167,7 @@ class Engine:
         return generations
 
     @torch.inference_mode()
-    def _run(self, load_core: Callable[[], Core], loaded: Future[Core]) -> None:
+    def _run(self, load_core: Callable[[], EngineCore], loaded: Future[EngineCore]) -> None:
         try:
             core = load_core()
             _warm_up(core)
@@ -205,7 +205,7 @@ def _unwrap(item: Output | EngineError) -> Output:
     return item
 
 
-def _warm_up(core: Core) -> None:
+def _warm_up(core: EngineCore) -> None:
     """Compile the kernels now, and leave no trace of it."""
     prompt = [0] * min(core.context - 1, 40)
     core.add(Request(prompt, Sampling(max_tokens=2, top_p=0.9, ignore_eos=True), Scope(_WARM_UP)), _unwrap)

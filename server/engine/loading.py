@@ -6,7 +6,7 @@ import torch
 from transformers import GenerationConfig
 
 from hotzone.kernels.backend import select_kernels
-from hotzone.kernels.batch import Kind
+from hotzone.kernels.batch import LayerKind
 from hotzone.kernels.reference import Kernels
 from hotzone.models.decoder import Decoder
 from hotzone.models.errors import ModelError
@@ -17,10 +17,10 @@ from hotzone.models.loading.hub import locate
 from hotzone.models.loading.weights import Checkpoint, RandomWeights
 from hotzone.models.states import states_of
 from hotzone.models.tokenizer import load_tokenizer
-from hotzone.server.engine.core import Core
+from hotzone.server.engine.core import EngineCore
 from hotzone.server.engine.execution import memory, pool_sizes
-from hotzone.server.engine.execution.graphs import Recorder, cuda_recorder
-from hotzone.server.engine.execution.runner import Runner
+from hotzone.server.engine.execution.graphs import GraphRecorder, cuda_recorder
+from hotzone.server.engine.execution.runner import ModelRunner
 from hotzone.server.engine.lower_tiers import claim_directory, lower_tiers
 from hotzone.server.engine.request import Sampling
 from hotzone.server.engine.settings import EngineSettings
@@ -28,7 +28,7 @@ from hotzone.server.engine.store import Store
 from hotzone.server.sizes import format_size
 
 
-def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: Recorder | None = None) -> Core:
+def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: GraphRecorder | None = None) -> EngineCore:
     """Raises ValueError, with one line for the user, if the settings cannot be served."""
     kernels = kernels or select_kernels(settings.device, settings.dtype)
     on_gpu, dummy = kernels.device.type == "cuda", settings.load_format == "dummy"
@@ -47,7 +47,7 @@ def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: Rec
     max_running = min(token_budget, settings.max_running or (256 if on_gpu else 64))
     sliding = pool_sizes.sliding_blocks(config, token_budget)
 
-    def units_in(size: int) -> dict[Kind, int]:
+    def units_in(size: int) -> dict[LayerKind, int]:
         return pool_sizes.share_out(size, states_of(config, kernels.dtype), sliding, settings.max_model_len)
 
     if settings.kv_cache_memory is not None:
@@ -60,7 +60,7 @@ def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: Rec
 
     memory.return_freed_memory()
     units = units_in(_pool_bytes(settings, model, token_budget, max_running))
-    runner = Runner(model, units, token_budget, max_running)
+    runner = ModelRunner(model, units, token_budget, max_running)
     if settings.graphs and (recorder or (on_gpu and kernels.capturable)):
         runner.record_graphs(recorder or cuda_recorder())
 
@@ -68,7 +68,7 @@ def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: Rec
     declared = generation.eos_token_id
     end_tokens = {*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id} - {None}
     disk = claim_directory(settings, model)
-    return Core(
+    return EngineCore(
         runner,
         tokenizer,
         Store(runner, lower_tiers(settings, runner, disk), token_budget, settings.cache_ttl),

@@ -6,21 +6,21 @@ import logging
 
 import torch
 
-from hotzone.kernels.batch import Kind
+from hotzone.kernels.batch import LayerKind
 from hotzone.models.decoder import Decoder
 from hotzone.models.errors import ModelError
 from hotzone.server.cache.tiers import files
 from hotzone.server.cache.tiers.tier import Tier
 from hotzone.server.engine.disk_tier import Disk, DiskTier
 from hotzone.server.engine.execution.memory import free_bytes
-from hotzone.server.engine.execution.runner import Runner
+from hotzone.server.engine.execution.runner import ModelRunner
 from hotzone.server.engine.host_tier import HostTier
 from hotzone.server.engine.settings import DEFAULT_MODEL, EngineSettings
 from hotzone.server.sizes import GIB, format_size
 
 log = logging.getLogger("hotzone")
 
-_FOLDERS = {Kind.FULL: files.BLOCKS, Kind.WINDOW: files.WINDOWS, Kind.RECURRENT: files.SNAPSHOTS}
+_FOLDERS = {LayerKind.FULL: files.BLOCKS, LayerKind.WINDOW: files.WINDOWS, LayerKind.RECURRENT: files.SNAPSHOTS}
 
 
 def claim_directory(settings: EngineSettings, model: Decoder) -> Disk | None:
@@ -48,18 +48,18 @@ def claim_directory(settings: EngineSettings, model: Decoder) -> Disk | None:
     return Disk(directory, settings.disk_cache_size, identity)
 
 
-def lower_tiers(settings: EngineSettings, runner: Runner, disk: Disk | None) -> dict[Kind, list[Tier]]:
+def lower_tiers(settings: EngineSettings, runner: ModelRunner, disk: Disk | None) -> dict[LayerKind, list[Tier]]:
     host, free = settings.host_cache_memory, free_bytes(torch.device("cpu"))
     if host is None:
         host = min(32 * GIB, free // 4) if runner.device.type == "cuda" else 0
     elif host > free:
         raise ModelError(f"--host-cache-memory asks for {format_size(host)}, but {format_size(free)} are free")
-    tiers: dict[Kind, list[Tier]] = {}
+    tiers: dict[LayerKind, list[Tier]] = {}
     total = sum(pool.nbytes for pool in runner.pools.values())
     for kind, pool in runner.pools.items():
         tiers[kind] = [HostTier(pool, host * pool.nbytes // total)] if host else []
         if disk:
             folder, size = disk.directory.path / _FOLDERS[kind], (disk.size - disk.record_bytes) * pool.nbytes // total
-            erase_after = None if kind is Kind.RECURRENT else runner.model.kernels.erase_after
+            erase_after = None if kind is LayerKind.RECURRENT else runner.model.kernels.erase_after
             tiers[kind].append(DiskTier(pool, folder, size, disk.model, erase_after))
     return tiers

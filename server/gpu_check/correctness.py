@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hotzone.kernels.batch import Span
-from hotzone.kernels.batch_builder import Arrangement
+from hotzone.kernels.batch_builder import BatchBuilder
 from hotzone.kernels.parameters import DeltaShape
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import Logprob, Request, Sampling
@@ -137,9 +137,9 @@ def lower_tiers(rig: Rig, scratch: Path) -> Iterator[Check]:
         with rig.engine(replace(settings, graphs=False), torch.float32) as engine:
             _replies(engine, [prompt], 1)
             with engine.core.lock:
-                for keeper in engine.core.store.keepers.values():
-                    while keeper.pool.cached:
-                        keeper.pool.evict()
+                for manager in engine.core.store.managers.values():
+                    while manager.pool.cached:
+                        manager.pool.evict()
             _replies(engine, [[1]], 1)
             (reply,) = _replies(engine, [prompt], 1)
             restored = engine.stats().tiers[name].hits
@@ -154,7 +154,7 @@ def forward_never_waits(rig: Rig, scratch: Path) -> Iterator[Check]:
         settings = EngineSettings(str(_saved(scratch, family)), kv_cache_memory=2**22, graphs=False)
         with rig.engine(settings, rig.half) as engine, torch.inference_mode():
             runner, waits = engine.core.runner, 0
-            batch = Arrangement(spans, runner.model.tiling).batch(runner.device)
+            batch = BatchBuilder(spans, runner.model.tiling).batch(runner.device)
             torch.cuda.set_sync_debug_mode("error")
             try:
                 runner.model.forward(batch, runner.memory)

@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from hotzone.kernels.batch import BLOCK_SIZE, Kind, Pages, Span, blocks_for
-from hotzone.kernels.batch_builder import Arrangement, Tiling
+from hotzone.kernels.batch import BLOCK_SIZE, AttentionMetadata, LayerKind, Span, blocks_for
+from hotzone.kernels.batch_builder import BatchBuilder, Tiling
 from hotzone.kernels.parameters import Activation, DeltaRule, DeltaShape, Norm, Rope
 from hotzone.kernels.quantized import Coding, Matrix, Quantized
 from hotzone.kernels.reference import Kernels
@@ -77,8 +77,8 @@ def by_token(kernels: Kernels, width: int, sequences: Sequences) -> dict[str, Te
         gates, x = (4 * noise(rows, 2 * width)).chunk(2, dim=1)
         results[f"{activation.name.lower()} gate"] = kernels.gate(gates, x, activation)
     for coding in Coding:
-        product = kernels.linear(noise.matrix(coding, 70, 192), noise(70))
-        results[f"{coding.name.lower()} linear"] = product(noise(rows, 192))
+        matmul = kernels.linear(noise.matrix(coding, 70, 192), noise(70))
+        results[f"{coding.name.lower()} linear"] = matmul(noise(rows, 192))
     starts = torch.tensor([0, rows // 5, rows // 5, rows], device=kernels.device)
     for name, kind, inputs in (("plain", None, 88), ("int4", Coding.INT4, 96)):
         experts = kernels.grouped_linear([noise.matrix(kind, 40, inputs) for _ in range(3)])
@@ -86,15 +86,17 @@ def by_token(kernels: Kernels, width: int, sequences: Sequences) -> dict[str, Te
     return results
 
 
-def pages_of(kernels: Kernels, heads: Heads, spans: Sequence[Span], *, padded: bool = False) -> Pages:
-    short, long = kernels.tile_tokens(heads.queries // heads.kv, heads.size)
+def attention_metadata(
+    kernels: Kernels, heads: Heads, spans: Sequence[Span], *, padded: bool = False
+) -> AttentionMetadata:
+    decode, prefill = kernels.tile_tokens(heads.queries // heads.kv, heads.size)
     if heads.window:
         spans = [span._replace(blocks=(), window_blocks=span.blocks) for span in spans]
-    tiling = Tiling(short, long_in_window=long, window=heads.window) if heads.window else Tiling(short, long)
-    arrangement = Arrangement(spans, tiling)
-    own = arrangement.layout
-    layout = own._replace(tokens=own.tokens + padded, short_tiles=own.short_tiles + padded)
-    return arrangement.batch(kernels.device, layout).pages[Kind.WINDOW if heads.window else Kind.FULL]
+    tiling = Tiling(decode, prefill_in_window=prefill, window=heads.window) if heads.window else Tiling(decode, prefill)
+    builder = BatchBuilder(spans, tiling)
+    own = builder.layout
+    layout = own._replace(tokens=own.tokens + padded, decode_tiles=own.decode_tiles + padded)
+    return builder.batch(kernels.device, layout).attention[LayerKind.WINDOW if heads.window else LayerKind.FULL]
 
 
 def attention(kernels: Kernels, heads: Heads, sequences: Sequences) -> dict[str, Tensor]:
@@ -111,20 +113,20 @@ def attention(kernels: Kernels, heads: Heads, sequences: Sequences) -> dict[str,
     norms = [noise.norm(heads.size) for _ in range(3 * heads.normed)]
     rope = Rope(heads.queries, torch.cat((angles.cos(), angles.sin()), dim=1), heads.size // 2, *norms)
 
-    def store(spans: list[Span], padded: bool) -> tuple[Tensor, Pages]:
-        pages = pages_of(kernels, heads, spans, padded=padded)
-        qkv = noise(len(pages.slots), width + 2 * heads.kv * heads.size + 16)[:, :-16]
-        return kernels.rope_and_store(qkv, rope, kv, pages), pages
+    def store(spans: list[Span], padded: bool) -> tuple[Tensor, AttentionMetadata]:
+        metadata = attention_metadata(kernels, heads, spans, padded=padded)
+        qkv = noise(len(metadata.slots), width + 2 * heads.kv * heads.size + 16)[:, :-16]
+        return kernels.rope_and_store(qkv, rope, kv, metadata), metadata
 
     pairs = list(zip(sequences, tables, strict=True))
     for (cached, _), table in pairs:
         if cached:
             store([Span([0] * cached, 0, table)], False)
-    queries, pages = store([Span([0] * new, cached, table) for (cached, new), table in pairs], True)
+    queries, metadata = store([Span([0] * new, cached, table) for (cached, new), table in pairs], True)
     return {
         "rope_and_store": queries[:rows],
-        "rope alone": kernels.rope_and_store(noise(len(queries), width), rope, kv, pages)[:rows],
-        "attention": kernels.attention(queries, kv, pages, heads.size**-0.5, heads.window)[:rows],
+        "rope alone": kernels.rope_and_store(noise(len(queries), width), rope, kv, metadata)[:rows],
+        "attention": kernels.attention(queries, kv, metadata, heads.size**-0.5, heads.window)[:rows],
     }
 
 
@@ -134,11 +136,11 @@ def recurrence(kernels: Kernels, shape: DeltaShape, sequences: Sequences) -> dic
     for number, (cached, new) in enumerate(sequences):
         places = [cached] * bool(cached) + [cached + 1, cached + 1 + new // 3, cached + new]
         spans.append(Span([0] * new, cached, snapshots={end: 4 * number + n for n, end in enumerate(places)}))
-    arrangement = Arrangement(spans, Tiling(chunk=kernels.chunk))
-    padded = arrangement.layout._replace(short_runs=arrangement.layout.short_runs + 1)
+    builder = BatchBuilder(spans, Tiling(chunk=kernels.chunk))
+    padded = builder.layout._replace(decode_runs=builder.layout.decode_runs + 1)
     rates, biases = (noise(heads).float() - 3).exp(), noise(heads).float()
     rule = DeltaRule(shape, noise(shape.taps, shape.channels).float(), rates, biases)
     states = noise(4 * len(spans), shape.state_size).float()
     x = noise(padded.tokens, shape.channels + shape.values + 2 * heads)
-    out = kernels.delta_rule(x, rule, states, arrangement.batch(kernels.device, padded).runs)
+    out = kernels.delta_rule(x, rule, states, builder.batch(kernels.device, padded).recurrent)
     return {"delta_rule": out, "recurrent states": states}

@@ -14,13 +14,13 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig
 
-from hotzone.kernels.batch import BLOCK_SIZE, Kind, Span
+from hotzone.kernels.batch import BLOCK_SIZE, LayerKind, Span
 from hotzone.models.footprint import Footprint
 from hotzone.server.cache.hashing import Scope
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import Finish, Request, Sampling
 from hotzone.server.engine.settings import EngineSettings
-from hotzone.server.gpu_check.kernels import Heads, pages_of
+from hotzone.server.gpu_check.kernels import Heads, attention_metadata
 from hotzone.server.gpu_check.rig import Rig
 from hotzone.server.measure.speed import Speed, measure
 from hotzone.server.measure.targets import InProcess
@@ -90,7 +90,7 @@ def _describe(name: str, engine: Engine, speed: Speed, streams: int, ceilings: C
     if not (model.has_readers or model.config.option("num_experts")):
         config = model.config
         weights = sum(outputs * inputs for outputs, inputs in Footprint.of(config).matrices)
-        queries = sum(config.heads * layer.head_size for layer in config.layers if layer.kind is Kind.FULL)
+        queries = sum(config.heads * layer.head_size for layer in config.layers if layer.kind is LayerKind.FULL)
         flops = 2 * (weights + queries * speed.context)
         read = 2 * (weights + config.hidden * config.vocabulary) + engine.state_bytes(speed.context)
         prefill_share = f" ({speed.prefill * flops / ceilings.matmul:.0%} of matmul)"
@@ -135,8 +135,8 @@ def attention(rig: Rig, scratch: Path, ceilings: Ceilings) -> Iterator[str]:
     queries = kernels.zeros(prefill, heads.queries, heads.size).normal_()
 
     def seconds(span: Span) -> float:
-        pages = pages_of(kernels, heads, [span])
-        return rig.seconds(lambda: kernels.attention(queries[: len(span.tokens)], kv, pages, heads.size**-0.5))
+        metadata = attention_metadata(kernels, heads, [span])
+        return rig.seconds(lambda: kernels.attention(queries[: len(span.tokens)], kv, metadata, heads.size**-0.5))
 
     flat = queries.transpose(0, 1)[None].contiguous()
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):

@@ -38,12 +38,12 @@ class Contents(NamedTuple):
 
     @classmethod
     def of(cls, turn: Turn) -> "Contents":
-        compressed, prompter = turn.plan.compressed.conversation, turn.prompter
+        compressed, builder = turn.plan.compressed.conversation, turn.builder
         pairs = zip(compressed.messages, turn.request.conversation.messages, strict=True)
         originals = {id(given): sent for given, sent in pairs if given is not sent}
-        messages = echoes.restore(compressed, prompter.ours).messages
+        messages = echoes.restore(compressed, builder.ours).messages
         sent = {place: originals[id(given)] for place, given in enumerate(messages) if id(given) in originals}
-        return cls(Conversation(messages, prompter.tools), sent, prompter.variables, len(turn.prompt.tokens))
+        return cls(Conversation(messages, builder.tools), sent, builder.variables, len(turn.prompt.tokens))
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _definitions(contents: Contents, template: ChatTemplate) -> Iterator[Part]:
     alone = Conversation((Message("user", "?"),), (PROBE_TOOL,))
 
     def size(conversation: Conversation) -> int:
-        return len(template.markers.encode(template.render(conversation, contents.variables)))
+        return len(template.control_tokens.encode(template.render(conversation, contents.variables)))
 
     base = size(alone) if contents.conversation.tools else 0
     for tool in contents.conversation.tools:
@@ -90,7 +90,7 @@ def _definitions(contents: Contents, template: ChatTemplate) -> Iterator[Part]:
 
 
 def _messages(contents: Contents, template: ChatTemplate) -> Iterator[Part]:
-    messages, rendered, count = contents.conversation.messages, "", template.markers.count
+    messages, rendered, count = contents.conversation.messages, "", template.control_tokens.count
     if any(message.reasoning for message in messages):  # the template may drop it
         rendered = unescape(template.render(contents.conversation, contents.variables, "closed"))
     unread = len(rendered)

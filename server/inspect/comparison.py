@@ -9,7 +9,7 @@ from hotzone.server.chat.preparation import Preparer
 from hotzone.server.chat.sessions.history import PastTurn
 from hotzone.server.chat.sessions.report import report
 from hotzone.server.chat.types import ChatRequest, Turn
-from hotzone.server.inspect.prompt_diff import Divergence
+from hotzone.server.inspect.prompt_diff import PromptDiff
 
 
 def in_turn(
@@ -25,7 +25,7 @@ def in_turn(
 
 def _compared(first: Turn, second: Turn, token_bytes: TokenBytes) -> dict[str, Any]:
     old, new = first.prompt.tokens, second.prompt.tokens
-    divergence = Divergence.between(old, new, token_bytes.spell)
+    divergence = PromptDiff.between(old, new, token_bytes.spell)
     reused = min(divergence.token if divergence else len(old), len(new) - 1)
     miss = report(second, reused).miss
     found = miss and asdict(miss)

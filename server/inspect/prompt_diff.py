@@ -11,7 +11,7 @@ _SHOWN_TOKENS = 16
 
 
 @dataclass(frozen=True)
-class Divergence:
+class PromptDiff:
     token: int
     """How many the two prompts have in common."""
     common: str
@@ -22,7 +22,7 @@ class Divergence:
     """Text that follows in both, if they soon agree again."""
 
     @classmethod
-    def between(cls, old: "array[int]", new: "array[int]", spell: Callable[[list[int]], str]) -> "Divergence | None":
+    def between(cls, old: "array[int]", new: "array[int]", spell: Callable[[list[int]], str]) -> "PromptDiff | None":
         """None if the new prompt starts with the old one."""
         token = common_tokens(old.tobytes(), new.tobytes())
         if token == len(old):

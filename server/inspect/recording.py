@@ -18,7 +18,7 @@ log = logging.getLogger("hotzone")
 _OPEN_FILES = 4096
 
 
-class Recorder:
+class SessionRecorder:
     """A file grows for as long as requests go on from its last one. An edit or a branch starts another."""
 
     def __init__(self, folder: Path) -> None:

@@ -13,10 +13,10 @@ from hotzone.compression.openai_format import expect, optional_text, read_part, 
 from hotzone.server.api.context import Server, ThisServer
 from hotzone.server.api.dialects.bodies import TextRoute
 from hotzone.server.api.dialects.chat_body import ChatBody, respond
-from hotzone.server.api.dialects.content_blocks import Block, BlockWriter
+from hotzone.server.api.dialects.content_blocks import BlockWriter, ContentBlock
 from hotzone.server.api.errors import Failure
 from hotzone.server.api.streaming import Json
-from hotzone.server.chat.types import ChatRequest, Demands, Turn
+from hotzone.server.chat.types import ChatRequest, Constraints, Turn
 from hotzone.server.engine.request import Sampling
 
 router = APIRouter(route_class=TextRoute)
@@ -56,7 +56,7 @@ class MessagesBody(ChatBody):
         tools = [_as_function(tool) for tool in self.tools or () if "input_schema" in tool]
         choice = self.tool_choice or ToolChoice()
         output = (self.output_config and self.output_config.format) or self.output_format
-        demands = Demands(
+        constraints = Constraints(
             "required" if choice.type in ("any", "tool") else "none" if choice.type == "none" else "auto",
             (choice.name,) if choice.type == "tool" else None,
             not (choice.disable_parallel_tool_use or choice.type == "tool"),
@@ -70,7 +70,7 @@ class MessagesBody(ChatBody):
             owner,
             Conversation(tuple(messages), read_tools(tools)),
             self.sampling(defaults, stop=self.stop_sequences),
-            demands,
+            constraints,
             self.thinking.get("type") != "disabled" if self.thinking else None,
             "open" if prefilled else "reply",
         )
@@ -164,11 +164,11 @@ class _MessageWriter(BlockWriter):
         }
         return [{"type": "message_start", "message": message}]
 
-    def opened(self, block: Block) -> Iterator[Json]:
+    def opened(self, block: ContentBlock) -> Iterator[Json]:
         empty = self._content(block) | ({"signature": ""} if block.kind == "reasoning" else {})
         yield {"type": "content_block_start", "index": block.index, "content_block": empty}
 
-    def extended(self, block: Block, text: str) -> Iterator[Json]:
+    def extended(self, block: ContentBlock, text: str) -> Iterator[Json]:
         kind, key = {
             "text": ("text", "text"),
             "reasoning": ("thinking", "thinking"),
@@ -176,7 +176,7 @@ class _MessageWriter(BlockWriter):
         }[block.kind]
         yield {"type": "content_block_delta", "index": block.index, "delta": {"type": f"{kind}_delta", key: text}}
 
-    def closed(self, block: Block) -> Iterator[Json]:
+    def closed(self, block: ContentBlock) -> Iterator[Json]:
         if block.kind == "reasoning":
             delta = {"type": "signature_delta", "signature": _SIGNATURE}
             yield {"type": "content_block_delta", "index": block.index, "delta": delta}
@@ -196,7 +196,7 @@ class _MessageWriter(BlockWriter):
         content = [self._content(block) for block in self.blocks]
         return {**self._head, "content": content, **self._stop(), "usage": self._usage(), **self.extension}
 
-    def _content(self, block: Block) -> Json:
+    def _content(self, block: ContentBlock) -> Json:
         if block.kind == "call":
             values = ToolCall(block.id, block.name, block.text or "{}").values
             return {"type": "tool_use", "id": block.id, "name": block.name, "input": values}

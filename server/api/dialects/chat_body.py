@@ -11,10 +11,10 @@ from hotzone.compression.conversation import Conversation
 from hotzone.compression.modes import Mode
 from hotzone.server.api.context import Server
 from hotzone.server.api.dialects.bodies import GenerationBody
-from hotzone.server.api.streaming import Delivery, Json, Writer
+from hotzone.server.api.streaming import Json, ReplyResponse, Writer
 from hotzone.server.chat.prompt.template import Ending
 from hotzone.server.chat.reply.events import Event
-from hotzone.server.chat.types import ChatRequest, Demands, Turn
+from hotzone.server.chat.types import ChatRequest, Constraints, Turn
 from hotzone.server.engine.request import RequestError, Sampling
 
 
@@ -34,7 +34,7 @@ class ChatBody(GenerationBody):
         owner: str | None,
         conversation: Conversation,
         sampling: Sampling,
-        demands: Demands,
+        constraints: Constraints,
         thinks: bool | None,
         ending: Ending = "reply",
     ) -> ChatRequest:
@@ -45,7 +45,7 @@ class ChatBody(GenerationBody):
             self.scope(owner),
             variables,
             self.compression,
-            demands,
+            constraints,
             ending,
             self._lifetimes(conversation),
         )
@@ -76,10 +76,10 @@ async def respond(body: ChatBody, server: Server, writer: Callable[[Turn], Write
         turn = body.prepare(server)
         return server.chat.run(turn), writer(turn)
 
-    return Delivery(*await asyncio.to_thread(start), server.metrics, stream=body.stream)
+    return ReplyResponse(*await asyncio.to_thread(start), server.metrics, stream=body.stream)
 
 
-def openai_demands(choice: str | Json | None, parallel: bool | None, output: Json | None) -> Demands:
+def openai_constraints(choice: str | Json | None, parallel: bool | None, output: Json | None) -> Constraints:
     """Chat completions nest a choice's and a format's details one level deeper than Responses do."""
 
     def details(fields: Any) -> Json:
@@ -106,4 +106,4 @@ def openai_demands(choice: str | Json | None, parallel: bool | None, output: Jso
     )
     if kind != "text" and not isinstance(schema, dict):
         raise RequestError("the output format must be text, json_object, or json_schema with a schema")
-    return Demands(calls, only, parallel is not False, schema, bool(details(output).get("strict")))
+    return Constraints(calls, only, parallel is not False, schema, bool(details(output).get("strict")))

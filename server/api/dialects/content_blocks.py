@@ -10,7 +10,7 @@ from hotzone.server.chat.reply.events import Arguments, CallStarted, Ended, Even
 
 
 @dataclass
-class Block:
+class ContentBlock:
     kind: Literal["reasoning", "text", "call"]
     index: int
     id: str = ""
@@ -29,36 +29,36 @@ class BlockWriter(Writer[Event]):
 
     def __init__(self) -> None:
         super().__init__()
-        self.blocks: list[Block] = []
+        self.blocks: list[ContentBlock] = []
 
     @abstractmethod
-    def opened(self, block: Block) -> Iterator[Json]: ...
+    def opened(self, block: ContentBlock) -> Iterator[Json]: ...
 
     @abstractmethod
-    def extended(self, block: Block, text: str) -> Iterator[Json]: ...
+    def extended(self, block: ContentBlock, text: str) -> Iterator[Json]: ...
 
     @abstractmethod
-    def closed(self, block: Block) -> Iterator[Json]: ...
+    def closed(self, block: ContentBlock) -> Iterator[Json]: ...
 
     def feed(self, event: Event) -> Iterator[Json]:
         match event:
             case CallStarted():
-                yield from self._open(Block("call", len(self.blocks), event.id, event.name))
+                yield from self._open(ContentBlock("call", len(self.blocks), event.id, event.name))
             case Reasoning() | Text() | Arguments():
                 kind: Any = {Reasoning: "reasoning", Text: "text", Arguments: "call"}[type(event)]
                 if not self.blocks or self.blocks[-1].kind != kind:
-                    yield from self._open(Block(kind, len(self.blocks)))
+                    yield from self._open(ContentBlock(kind, len(self.blocks)))
                 self.blocks[-1].parts.append(event.text)
                 yield from self.extended(self.blocks[-1], event.text)
             case Ended():
                 self.finishes[0] = event.finish
                 if not self.blocks:  # clients expect at least one
-                    yield from self._open(Block("text", 0))
+                    yield from self._open(ContentBlock("text", 0))
                 yield from self.closed(self.blocks[-1])
             case Reported():
                 self.report = event.report
 
-    def _open(self, block: Block) -> Iterator[Json]:
+    def _open(self, block: ContentBlock) -> Iterator[Json]:
         if self.blocks:
             yield from self.closed(self.blocks[-1])
         self.blocks.append(block)

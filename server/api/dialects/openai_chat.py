@@ -11,7 +11,7 @@ from hotzone.compression.conversation import ToolCall
 from hotzone.compression.openai_format import read_conversation, write_call, write_message
 from hotzone.server.api.context import Server, ThisServer
 from hotzone.server.api.dialects.bodies import OpenAIBody, TextRoute
-from hotzone.server.api.dialects.chat_body import ChatBody, openai_demands, respond
+from hotzone.server.api.dialects.chat_body import ChatBody, openai_constraints, respond
 from hotzone.server.api.streaming import Json, Writer
 from hotzone.server.chat.reply.events import (
     Arguments,
@@ -49,9 +49,9 @@ class ChatCompletionBody(ChatBody, OpenAIBody):
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )
-        demands = openai_demands(self.tool_choice, self.parallel_tool_calls, self.response_format)
+        constraints = openai_constraints(self.tool_choice, self.parallel_tool_calls, self.response_format)
         thinks = self.reasoning_effort != "none" if self.reasoning_effort else None
-        return self.assemble(owner, read_conversation(self.messages, self.tools), sampling, demands, thinks)
+        return self.assemble(owner, read_conversation(self.messages, self.tools), sampling, constraints, thinks)
 
 
 @router.post("/v1/chat/completions")

@@ -12,7 +12,7 @@ from pydantic import StrictInt
 
 from hotzone.server.api.context import Server, ThisServer
 from hotzone.server.api.dialects.bodies import OpenAIBody, TextRoute
-from hotzone.server.api.streaming import Delivery, Json, Writer
+from hotzone.server.api.streaming import Json, ReplyResponse, Writer
 from hotzone.server.engine.request import MAX_CHOICES, Logprob, Output, Request, RequestError
 
 router = APIRouter(route_class=TextRoute)
@@ -38,7 +38,7 @@ class CompletionBody(OpenAIBody):
         requests = []
         for prompt in prompts:
             if isinstance(prompt, str):
-                server.chat.template.markers.refuse_far_too_long(prompt, server.engine.context)
+                server.chat.template.control_tokens.refuse_far_too_long(prompt, server.engine.context)
                 prompt = server.engine.tokenizer.encode(
                     prompt, add_special_tokens=self.add_special_tokens, verbose=False
                 )
@@ -51,7 +51,7 @@ class CompletionBody(OpenAIBody):
 async def completions(body: CompletionBody, server: ThisServer) -> Response:
     requests = await asyncio.to_thread(body.requests, server)
     writer = _CompletionWriter(body, requests, server)
-    return Delivery(server.engine.stream(*requests), writer, server.metrics, stream=body.stream)
+    return ReplyResponse(server.engine.stream(*requests), writer, server.metrics, stream=body.stream)
 
 
 @dataclass

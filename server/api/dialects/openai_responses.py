@@ -15,8 +15,8 @@ from hotzone.compression.conversation import Conversation, ConversationError, Me
 from hotzone.compression.openai_format import expect, optional_text, read_role, read_text, read_tools
 from hotzone.server.api.context import Server, ThisServer
 from hotzone.server.api.dialects.bodies import TextRoute
-from hotzone.server.api.dialects.chat_body import ChatBody, openai_demands, respond
-from hotzone.server.api.dialects.content_blocks import Block, BlockWriter
+from hotzone.server.api.dialects.chat_body import ChatBody, openai_constraints, respond
+from hotzone.server.api.dialects.content_blocks import BlockWriter, ContentBlock
 from hotzone.server.api.errors import Failure
 from hotzone.server.api.streaming import Json
 from hotzone.server.chat.types import ChatRequest
@@ -93,7 +93,7 @@ class ResponsesBody(ChatBody):
             owner,
             Conversation(tuple(messages), tools),
             self.sampling(defaults, max_tokens=self.max_output_tokens),
-            openai_demands(self.tool_choice, self.parallel_tool_calls, self.text.format if self.text else None),
+            openai_constraints(self.tool_choice, self.parallel_tool_calls, self.text.format if self.text else None),
             effort != "none" if effort else None,
         )
 
@@ -142,7 +142,7 @@ class _ResponseWriter(BlockWriter):
     def __init__(self, body: ResponsesBody, server: Server) -> None:
         super().__init__()
         self._id = uuid.uuid4().hex
-        self._markers = server.chat.template.markers
+        self._control_tokens = server.chat.template.control_tokens
         self._numbers = count()
         self._tools = {tool.function["name"]: tool for tool in _declared(body.tools or [])}
         self._head = {
@@ -167,17 +167,17 @@ class _ResponseWriter(BlockWriter):
     def heartbeat(self) -> Json:
         return self._progress("in_progress")
 
-    def opened(self, block: Block) -> Iterator[Json]:
+    def opened(self, block: ContentBlock) -> Iterator[Json]:
         item: Json = self._item(block) | {"status": "in_progress"} | ({} if block.kind == "call" else {"content": []})
         yield self._event("output_item.added", output_index=block.index, item=item)
         if block.kind != "call":
             yield self._about(block, "content_part.added", part=self._part(block))
 
-    def extended(self, block: Block, text: str) -> Iterator[Json]:
+    def extended(self, block: ContentBlock, text: str) -> Iterator[Json]:
         if not self._is_custom(block):  # whose input is known only once its JSON is whole
             yield self._about(block, f"{self._channel(block)}.delta", delta=text)
 
-    def closed(self, block: Block) -> Iterator[Json]:
+    def closed(self, block: ContentBlock) -> Iterator[Json]:
         item, done = self._item(block), f"{self._channel(block)}.done"
         if self._is_custom(block):
             yield self._about(block, f"{self._channel(block)}.delta", delta=item["input"])
@@ -216,7 +216,7 @@ class _ResponseWriter(BlockWriter):
 
     def _count_reasoning(self) -> int:
         thoughts = "".join(block.text for block in self.blocks if block.kind == "reasoning")
-        return min(self._markers.count(thoughts), self.usage.generated_tokens)
+        return min(self._control_tokens.count(thoughts), self.usage.generated_tokens)
 
     def _event(self, name: str, /, **fields: Any) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
@@ -224,28 +224,28 @@ class _ResponseWriter(BlockWriter):
     def _progress(self, name: str) -> Json:
         return self._event(name, response={**self._head, "status": "in_progress", "output": [], "usage": None})
 
-    def _about(self, block: Block, name: str, /, **fields: Any) -> Json:
+    def _about(self, block: ContentBlock, name: str, /, **fields: Any) -> Json:
         fields |= {} if block.kind == "call" else {"content_index": 0}
         fields |= {"logprobs": []} if name.startswith("output_text") else {}
         return self._event(name, item_id=self._item_id(block), output_index=block.index, **fields)
 
-    def _is_custom(self, block: Block) -> bool:
+    def _is_custom(self, block: ContentBlock) -> bool:
         return block.name in self._tools and self._tools[block.name].custom
 
-    def _channel(self, block: Block) -> str:
+    def _channel(self, block: ContentBlock) -> str:
         call = "custom_tool_call_input" if self._is_custom(block) else "function_call_arguments"
         return {"text": "output_text", "reasoning": "reasoning_text", "call": call}[block.kind]
 
-    def _part(self, block: Block) -> Json:
+    def _part(self, block: ContentBlock) -> Json:
         return {"type": self._channel(block), "text": block.text} | (
             {"annotations": []} if block.kind == "text" else {}
         )
 
-    def _item_id(self, block: Block) -> str:
+    def _item_id(self, block: ContentBlock) -> str:
         prefix = {"text": "msg", "reasoning": "rs", "call": "fc"}[block.kind]
         return f"{prefix}_{self._id}_{block.index}"
 
-    def _item(self, block: Block) -> Json:
+    def _item(self, block: ContentBlock) -> Json:
         cut = block is self.blocks[-1] and 0 in self.finishes and self.finishes[0].reason == "length"
         item: Json = {"id": self._item_id(block), "status": "incomplete" if cut else "completed"}
         if block.kind == "text":

@@ -48,7 +48,7 @@ def tokenize(body: TokenizeBody, server: ThisServer) -> Json:
         conversation = read_conversation(body.messages, body.tools)
         ending: Ending = "reply" if body.add_generation_prompt else "closed"
         rendered = template.render(conversation, body.chat_template_kwargs or {}, ending)
-        tokens = list(template.markers.encode(rendered))
+        tokens = list(template.control_tokens.encode(rendered))
     else:
         raise RequestError("give either prompt or messages")
     names = tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None

@@ -1,12 +1,12 @@
-"""The keeper for attention layers, whether they see every earlier token or a window of them."""
+"""The manager for attention layers, whether they see every earlier token or a window of them."""
 
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hotzone.server.cache.block_pool import BlockPool
-from hotzone.server.cache.hashing import TOKEN_BYTES, Chain
-from hotzone.server.cache.managers.base import Copy, Found, Keeper
+from hotzone.server.cache.hashing import TOKEN_BYTES, HashedTokens
+from hotzone.server.cache.managers.base import CacheManager, Copy, Found
 from hotzone.server.cache.tiers.tier import Piece, Tier
 
 _ALL = sys.maxsize
@@ -23,7 +23,7 @@ class _Table:
     published: int
 
 
-class AttentionKeeper(Keeper[_Table]):
+class AttentionManager(CacheManager[_Table]):
     """Full blocks are shared. A block that is still being written has one user, and others copy it."""
 
     def __init__(
@@ -33,14 +33,14 @@ class AttentionKeeper(Keeper[_Table]):
         super().__init__(pool, block_size, tiers)
         self._window, self._step = window, step
 
-    def place(self, chain: Chain, start: int, stop: int) -> list[int]:
+    def place(self, chain: HashedTokens, start: int, stop: int) -> list[int]:
         """The chain's block numbers, for a step that writes these positions."""
         numbers = self._tables[chain].numbers
         self._tables[chain].scheduled = stop
         self.tiers.before_writing(numbers[start // self._block_size : self._blocks_for(stop)])
         return numbers
 
-    def held(self, chain: Chain) -> list[int]:
+    def held(self, chain: HashedTokens) -> list[int]:
         table = self._tables[chain]
         return table.numbers[table.first :]
 
@@ -54,7 +54,7 @@ class AttentionKeeper(Keeper[_Table]):
     def _serves(self, end: int, point: int) -> bool:
         return self._oldest(point) < self._blocks_for(end) <= self._blocks_for(point)
 
-    def _find(self, chain: Chain, index: int, limit: int, below: bool) -> Found | None:
+    def _find(self, chain: HashedTokens, index: int, limit: int, below: bool) -> Found | None:
         """The block that holds most of the chain's block `index`, from the highest tier that has it."""
         start = index * self._block_size
         if start + self._block_size <= limit and (block := self.pool.find(chain.key(index + 1))):
@@ -66,10 +66,10 @@ class AttentionKeeper(Keeper[_Table]):
                 best = Found(tier, block, start + matched)
         return best
 
-    def cached(self, chain: Chain, limit: int) -> Iterator[Found]:
+    def cached(self, chain: HashedTokens, limit: int) -> Iterator[Found]:
         return filter(None, (self._find(chain, index, limit, False) for index in range(self._blocks_for(limit))))
 
-    def resumable(self, chain: Chain, limit: int, *, below: bool = False) -> int:
+    def resumable(self, chain: HashedTokens, limit: int, *, below: bool = False) -> int:
         longest = unbroken_from = 0
         for index in range(self._blocks_for(limit)):
             found = self._find(chain, index, limit, below)
@@ -81,11 +81,11 @@ class AttentionKeeper(Keeper[_Table]):
                     break
         return longest
 
-    def needed(self, chain: Chain, start: int) -> list[Found]:
+    def needed(self, chain: HashedTokens, start: int) -> list[Found]:
         indices = range(self._oldest(start), self._blocks_for(start))
         return [found for index in indices if (found := self._find(chain, index, start, True))]
 
-    def can_open(self, chain: Chain, start: int) -> bool:
+    def can_open(self, chain: HashedTokens, start: int) -> bool:
         already_held = sum(
             not tier and block.users > 0 and end % self._block_size == 0
             for tier, block, end in self.needed(chain, start)
@@ -93,7 +93,7 @@ class AttentionKeeper(Keeper[_Table]):
         wanted = self._blocks_for(min(len(chain), start + self._step)) - self._oldest(start)
         return wanted - already_held <= self.pool.available
 
-    def open(self, chain: Chain, start: int) -> list[Piece]:
+    def open(self, chain: HashedTokens, start: int) -> list[Piece]:
         first, needed, pieces = self._oldest(start), self.needed(chain, start), []
         if first:
             self._rank_earlier(chain, first * self._block_size)
@@ -119,7 +119,7 @@ class AttentionKeeper(Keeper[_Table]):
         """A block that will not be written can be shared. Writing after an unused one's last token loses nothing."""
         return not next_place or (not users and holds == next_place)
 
-    def extend(self, chain: Chain, length: int) -> bool:
+    def extend(self, chain: HashedTokens, length: int) -> bool:
         table = self._tables[chain]
         missing = self._blocks_for(min(length, table.scheduled + self._step)) - len(table.numbers)
         if missing > self.pool.available:
@@ -127,7 +127,7 @@ class AttentionKeeper(Keeper[_Table]):
         table.numbers += [self.pool.allocate().number for _ in range(missing)]
         return True
 
-    def publish(self, chain: Chain, length: int) -> None:
+    def publish(self, chain: HashedTokens, length: int) -> None:
         table = self._tables[chain]
         if chain not in self._cleared:
             for index in range(max(table.first, table.published // self._block_size), self._blocks_for(length)):
@@ -138,7 +138,7 @@ class AttentionKeeper(Keeper[_Table]):
             table.first += 1
             self._release(chain, self.pool.blocks[number], table.first * self._block_size)
 
-    def _publish_block(self, chain: Chain, index: int, number: int, length: int) -> int:
+    def _publish_block(self, chain: HashedTokens, index: int, number: int, length: int) -> int:
         block = self.pool.blocks[number]
         key = chain.key(index + 1) if (index + 1) * self._block_size <= length else None
         twin = self.pool.find(key) if key else None
@@ -150,7 +150,7 @@ class AttentionKeeper(Keeper[_Table]):
             self.pool.release(block)
         return (twin or block).number
 
-    def close(self, chain: Chain) -> None:
+    def close(self, chain: HashedTokens) -> None:
         table = self._tables.pop(chain)
         self._cleared.discard(chain)
         # Tails first, so that they are evicted before the parents without which they are useless.

@@ -1,11 +1,11 @@
-"""What the keepers of every kind of layer state have in common."""
+"""What the managers of every kind of layer state have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from hotzone.server.cache.block_pool import EXPENDABLE, SHARED, Block, BlockPool
-from hotzone.server.cache.hashing import Chain
+from hotzone.server.cache.hashing import HashedTokens
 from hotzone.server.cache.tiers.tier import Piece, Tier, Tiers
 
 Table = TypeVar("Table")
@@ -24,7 +24,7 @@ class Copy(NamedTuple):
     target: int
 
 
-class Keeper(ABC, Generic[Table]):
+class CacheManager(ABC, Generic[Table]):
     """Keeps one kind of layer state, in a pool on the device and in the tiers below that."""
 
     def __init__(self, pool: BlockPool, block_size: int, tiers: Sequence[Tier] = ()) -> None:
@@ -33,46 +33,46 @@ class Keeper(ABC, Generic[Table]):
         self.copies: list[Copy] = []
         """To make before the next step. Read every source first: one may have become a target since."""
         self._block_size = block_size
-        self._tables: dict[Chain, Table] = {}
-        self._cleared: set[Chain] = set()
+        self._tables: dict[HashedTokens, Table] = {}
+        self._cleared: set[HashedTokens] = set()
 
     @abstractmethod
-    def resumable(self, chain: Chain, limit: int, *, below: bool = False) -> int:
+    def resumable(self, chain: HashedTokens, limit: int, *, below: bool = False) -> int:
         """The longest prefix, of at most `limit` tokens, that the device holds, or with `below` any tier.
 
         A shorter prefix need not be resumable too: a snapshot serves only its own position.
         """
 
     @abstractmethod
-    def needed(self, chain: Chain, start: int) -> list[Found]:
+    def needed(self, chain: HashedTokens, start: int) -> list[Found]:
         """What resuming from `start` reads, which must be resumable."""
 
     @abstractmethod
-    def can_open(self, chain: Chain, start: int) -> bool:
+    def can_open(self, chain: HashedTokens, start: int) -> bool:
         """Whether there is room to go on from `start`."""
 
     @abstractmethod
-    def open(self, chain: Chain, start: int) -> list[Piece]:
+    def open(self, chain: HashedTokens, start: int) -> list[Piece]:
         """Hold the states that `start` needs, and room to go on. Returns those that lower tiers must first bring."""
 
     @abstractmethod
-    def extend(self, chain: Chain, length: int) -> bool:
+    def extend(self, chain: HashedTokens, length: int) -> bool:
         """Make room for a step towards `length` tokens, if there is any. Those past the chain's end are a draft."""
 
     @abstractmethod
-    def publish(self, chain: Chain, length: int) -> None:
+    def publish(self, chain: HashedTokens, length: int) -> None:
         """The states of the first `length` tokens are written, and others may reuse them."""
 
     @abstractmethod
-    def close(self, chain: Chain) -> None:
+    def close(self, chain: HashedTokens) -> None:
         """Stop holding the chain's states. They stay cached until their room is needed."""
 
     @abstractmethod
-    def held(self, chain: Chain) -> list[int]:
+    def held(self, chain: HashedTokens) -> list[int]:
         """The numbers of the blocks that an open chain uses."""
 
     @abstractmethod
-    def cached(self, chain: Chain, limit: int) -> Iterator[Found]:
+    def cached(self, chain: HashedTokens, limit: int) -> Iterator[Found]:
         """All that the device has of the chain's first `limit` tokens, resumable or not."""
 
     @abstractmethod
@@ -88,7 +88,7 @@ class Keeper(ABC, Generic[Table]):
     def _places(self, below: bool) -> list[tuple[Tier | None, BlockPool]]:
         return [(None, self.pool), *((tier, tier.pool) for tier in self.tiers.tiers if below)]
 
-    def _release(self, chain: Chain, block: Block, end: int, *, wanted: bool = False) -> None:
+    def _release(self, chain: HashedTokens, block: Block, end: int, *, wanted: bool = False) -> None:
         """Unless `wanted`, or of use where a request is expected to resume, it is first in line for eviction."""
         block.label = chain.label if block.label in (None, chain.label) else SHARED
         block.at_fork |= any(self._serves(end, point) for point in chain.forks)
@@ -101,7 +101,7 @@ class Keeper(ABC, Generic[Table]):
         self.pool.release(block)
         self.tiers.released(block)
 
-    def _rank_earlier(self, chain: Chain, limit: int) -> None:
+    def _rank_earlier(self, chain: HashedTokens, limit: int) -> None:
         """A conversation has moved on: refresh what it may come back to, and mark the rest as expendable.
 
         Else its old turns would push other conversations' latest ones out.

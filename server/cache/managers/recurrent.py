@@ -1,4 +1,4 @@
-"""The keeper for recurrent layers, whose state can be resumed only where a snapshot of it was taken.
+"""The manager for recurrent layers, whose state can be resumed only where a snapshot of it was taken.
 
 A step never changes a state: it reads one slot and writes others. So resuming copies nothing, a rejected draft
 or a failed step leaves nothing to undo, and a snapshot is only a slot that is not given back.
@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from hotzone.server.cache.block_pool import Block
-from hotzone.server.cache.hashing import TOKEN_BYTES, Chain
-from hotzone.server.cache.managers.base import Found, Keeper
+from hotzone.server.cache.hashing import TOKEN_BYTES, HashedTokens
+from hotzone.server.cache.managers.base import CacheManager, Found
 from hotzone.server.cache.tiers.tier import Piece
 
 SLOTS_FOR_A_CHAIN = 3
@@ -32,8 +32,8 @@ class _Table:
         return [*self.spares, *(block for step in self.steps.values() for block in step.values())]
 
 
-class SnapshotKeeper(Keeper[_Table]):
-    def place(self, chain: Chain, start: int, stop: int) -> dict[int, int]:
+class RecurrentManager(CacheManager[_Table]):
+    def place(self, chain: HashedTokens, start: int, stop: int) -> dict[int, int]:
         """By position, the slot that a step over these positions reads, and those that it writes."""
         table = self._tables[chain]
         table.spares += table.steps.pop(start, {}).values()  # of a launch that failed
@@ -49,14 +49,14 @@ class SnapshotKeeper(Keeper[_Table]):
         self.tiers.before_writing(slots.values())
         return slots | ({start: source.number} if source else {})
 
-    def held(self, chain: Chain) -> list[int]:
+    def held(self, chain: HashedTokens) -> list[int]:
         table = self._tables[chain]
         return [block.number for block in (table.current, *table.unwritten) if block]
 
     def _serves(self, end: int, point: int) -> bool:
         return end == point
 
-    def _snapshots(self, chain: Chain, limit: int, below: bool) -> Iterator[Found]:
+    def _snapshots(self, chain: HashedTokens, limit: int, below: bool) -> Iterator[Found]:
         """The latest first, and of equal ones that of the highest tier."""
         places = self._places(below)
         for index in reversed(range(-(-limit // self._block_size))):
@@ -68,19 +68,19 @@ class SnapshotKeeper(Keeper[_Table]):
             ]
             yield from sorted(found, key=lambda one: -one.end)
 
-    def cached(self, chain: Chain, limit: int) -> Iterator[Found]:
+    def cached(self, chain: HashedTokens, limit: int) -> Iterator[Found]:
         return self._snapshots(chain, limit, False)
 
-    def resumable(self, chain: Chain, limit: int, *, below: bool = False) -> int:
+    def resumable(self, chain: HashedTokens, limit: int, *, below: bool = False) -> int:
         return next((found.end for found in self._snapshots(chain, limit, below)), 0)
 
-    def needed(self, chain: Chain, start: int) -> list[Found]:
+    def needed(self, chain: HashedTokens, start: int) -> list[Found]:
         return [next(self._snapshots(chain, start, True))] if start else []
 
-    def can_open(self, chain: Chain, start: int) -> bool:
+    def can_open(self, chain: HashedTokens, start: int) -> bool:
         return SLOTS_FOR_A_CHAIN * (len(self._tables) + 1) <= self.pool.size and self.pool.available >= 2
 
-    def open(self, chain: Chain, start: int) -> list[Piece]:
+    def open(self, chain: HashedTokens, start: int) -> list[Piece]:
         table, pieces = self._tables.setdefault(chain, _Table()), []
         self._rank_earlier(chain, start)
         for tier, block, _ in self.needed(chain, start):
@@ -92,7 +92,7 @@ class SnapshotKeeper(Keeper[_Table]):
         self.extend(chain, len(chain))
         return pieces
 
-    def extend(self, chain: Chain, length: int) -> bool:
+    def extend(self, chain: HashedTokens, length: int) -> bool:
         """Any of a draft's tokens may be the last that is kept, so each needs a slot."""
         table = self._tables[chain]
         drafted = max(0, length - len(chain) - (table.position in table.steps))
@@ -106,7 +106,7 @@ class SnapshotKeeper(Keeper[_Table]):
         table.spares += [self.pool.allocate() for _ in range(missing)]
         return True
 
-    def publish(self, chain: Chain, length: int) -> None:
+    def publish(self, chain: HashedTokens, length: int) -> None:
         table = self._tables[chain]
         if length == table.position:  # only other kinds of state had to come from a lower tier
             return
@@ -120,13 +120,13 @@ class SnapshotKeeper(Keeper[_Table]):
                 self._release(chain, block, end)
         table.position, table.current = length, step[length]
 
-    def _name(self, chain: Chain, block: Block, end: int) -> None:
+    def _name(self, chain: HashedTokens, block: Block, end: int) -> None:
         """It replaces an unused snapshot of the same tokens."""
         if chain not in self._cleared and not block.tokens:
             index = (end - 1) // self._block_size
             self.pool.publish(block, chain.scope, chain.key(index), chain.block(index, end) + _END, None)
 
-    def close(self, chain: Chain) -> None:
+    def close(self, chain: HashedTokens) -> None:
         table = self._tables.pop(chain)
         for block in table.unwritten:
             self.pool.release(block)

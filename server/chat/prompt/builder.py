@@ -28,7 +28,7 @@ class Prompt(NamedTuple):
 
 
 @dataclass
-class Prompter:
+class PromptBuilder:
     """For one turn, which may try several forms of its conversation."""
 
     template: ChatTemplate
@@ -58,7 +58,7 @@ class Prompter:
             Conversation(restored.messages + hidden, self.tools), self.variables, self.ending, self.records
         )
         if limited and self.context:
-            self.template.markers.refuse_far_too_long(rendered, self.context)
+            self.template.control_tokens.refuse_far_too_long(rendered, self.context)
         history = [*(one for reply in self.ours.values() for one in reply), *rounds]
         tokens, texts, position = array("I"), [], 0
         for start, stop, generated in self.splicer.find(rendered, history):
@@ -94,11 +94,13 @@ class Prompter:
         return common_tokens(other.tokens.tobytes(), self(conversation).tokens.tobytes())
 
     def _encode(self, rendered: str, first: bool) -> "array[int]":
-        return self.template.markers.encode(rendered, lambda text, leading: self._encode_text(text, first and leading))
+        return self.template.control_tokens.encode(
+            rendered, lambda text, leading: self._encode_text(text, first and leading)
+        )
 
     def _encode_text(self, text: str, first: bool) -> "array[int]":
         tokens = self.records.get("tokens", text, first)
         if tokens is None:
-            tokens = array("I", self.template.markers.encode_text(text, first))
+            tokens = array("I", self.template.control_tokens.encode_text(text, first))
             self.records.put("tokens", text, first, value=tokens, size=text.__sizeof__() + tokens.__sizeof__())
         return tokens

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from hotzone.compression.conversation import Conversation, Message, with_calls
 from hotzone.compression.records import Records
-from hotzone.models.control_tokens import Markers, unescape
+from hotzone.models.control_tokens import ControlTokens, unescape
 from hotzone.server.chat.prompt.retrieval import RETRIEVE
 
 
@@ -52,7 +52,9 @@ def remember(name: bytes, rounds: Sequence[Generated], records: Records) -> None
     records.put("reply", name, value=tuple(rounds), size=size)
 
 
-def recall(conversation: Conversation, names: Sequence[bytes], records: Records) -> dict[int, tuple[Generated, ...]]:
+def find_echoes(
+    conversation: Conversation, names: Sequence[bytes], records: Records
+) -> dict[int, tuple[Generated, ...]]:
     """By message index, the replies that are ours. `names[n]` names the first n messages."""
     replies = (index for index, message in enumerate(conversation.messages) if message.role == "assistant")
     return {index: rounds for index in replies if (rounds := records.get("reply", names[index + 1]))}
@@ -87,9 +89,9 @@ def _in_order_of_calls(messages: list[Message]) -> list[Message]:
 
 
 class Splicer:
-    def __init__(self, markers: Markers, end_tokens: Collection[int]) -> None:
-        self._markers = markers
-        self._names = {token: marker for marker, token in markers.ids.items()}
+    def __init__(self, control_tokens: ControlTokens, end_tokens: Collection[int]) -> None:
+        self._control_tokens = control_tokens
+        self._names = {token: marker for marker, token in control_tokens.ids.items()}
         self._end_markers = {self._names[token] for token in end_tokens if token in self._names}
 
     def find(self, rendered: str, history: Sequence[Generated]) -> Iterator[Splice]:
@@ -110,7 +112,7 @@ class Splicer:
         """None if the template wrote other control tokens than the model did, or left something out."""
         start, message = generated.offset, generated.message
         own = [self._names[token] for token in generated.tokens if token in self._names]
-        written = list(islice(self._markers.pattern.finditer(rendered, start), len(own) + 1))
+        written = list(islice(self._control_tokens.pattern.finditer(rendered, start), len(own) + 1))
         if [match[0] for match in written[: len(own)]] != own:
             return None
         if len(written) > len(own) and written[-1][0] in self._end_markers:

@@ -9,7 +9,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from hotzone.compression.conversation import Conversation, Message, Tool, ToolCall
 from hotzone.compression.records import Records
-from hotzone.models.control_tokens import Markers, unescape
+from hotzone.models.control_tokens import ControlTokens, unescape
 from hotzone.server.chat.prompt.adaptation import Adapter, Entry
 from hotzone.server.engine.request import RequestError
 
@@ -40,11 +40,11 @@ THINKING = (
 
 class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerFast, source: str | None = None) -> None:
-        self.markers = Markers(tokenizer)
+        self.control_tokens = ControlTokens(tokenizer)
         self._special_tokens = tokenizer.special_tokens_map
         self.source: str = source or (tokenizer.get_chat_template(tools=[]) if tokenizer.chat_template else "")
         split_at = re.findall(r"""split\(\s*['"]([^'"]+)['"]""", self.source)
-        self._parsed_markers = frozenset(split_at) & self.markers.ids.keys()
+        self._parsed_markers = frozenset(split_at) & self.control_tokens.ids.keys()
         self.adapter = Adapter(self._apply)
         self.thinking = next((thinking for thinking in THINKING if thinking.closing in self.source), None)
 
@@ -55,14 +55,14 @@ class ChatTemplate:
         ending: Ending = "reply",
         records: Records | None = None,
     ) -> str:
-        """Escaped text, for `Markers.encode`."""
+        """Escaped text, for `ControlTokens.encode`."""
         if not self.source:
             raise RequestError("this model has no chat template: start the server with --chat-template FILE")
         if not conversation.messages:
             raise RequestError("there are no messages")
         if reserved := next(filter(_RESERVED.fullmatch, variables), None):
             raise RequestError(f"chat_template_kwargs may not set {reserved!r}")
-        escape = self.markers.escape_json
+        escape = self.control_tokens.escape_json
         entries = [self._remembered(message, records) for message in conversation.messages]
         messages, tools = self.adapter.adapt(entries, escape(conversation.tools))
         return self._apply(messages, tools, ending, escape(dict(variables)))
@@ -100,8 +100,8 @@ class ChatTemplate:
             "tool_call_id": message.tool_call_id,
             "name": message.name,
         }
-        present = self.markers.escape_json({key: value for key, value in fields.items() if value is not None})
-        escaped = {"role": message.role, "content": self.markers.escape(message.content), **present}
+        present = self.control_tokens.escape_json({key: value for key, value in fields.items() if value is not None})
+        escaped = {"role": message.role, "content": self.control_tokens.escape(message.content), **present}
         if message.role == "assistant" and any(marker in message.content for marker in self._parsed_markers):
             escaped["content"] = self._spare_parsed_markers(message.content, escaped)
         return escaped
@@ -110,7 +110,9 @@ class ChatTemplate:
         """Some templates cut reasoning out of a reply by its markers. Spare no more of them than that takes."""
 
         def sparing(end: int) -> str:
-            return self.markers.escape(content, lambda match: match[1] in self._parsed_markers and match.start() <= end)
+            return self.control_tokens.escape(
+                content, lambda match: match[1] in self._parsed_markers and match.start() <= end
+            )
 
         def outcome(text: str) -> str:
             exchange = [{"role": "user", "content": "?"}, {**message, "content": text, "tool_calls": []}]

@@ -23,31 +23,33 @@ from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import Finish, Request, RequestError
 
 
-class Voice:
+class RequestBuilder:
     """How this model writes a reply: what all of a server's replies have in common."""
 
     def __init__(self, engine: Engine, template: ChatTemplate) -> None:
         self.engine, self.template = engine, template
-        ids, form = template.markers.ids, template.adapter.call_format
-        closing = template.markers.pattern.match(template.adapter.after_reply.lstrip())
+        ids, form = template.control_tokens.ids, template.adapter.call_format
+        closing = template.control_tokens.pattern.match(template.adapter.after_reply.lstrip())
         self.end_tokens = engine.end_tokens | {
             ids[name] for name in (closing and closing[0], form.end_of_turn) if name in ids
         }
-        self._grammars = Grammars(engine, template.markers, self.end_tokens)
+        self._grammars = Grammars(engine, template.control_tokens, self.end_tokens)
 
     def request(self, turn: Turn, prompt: Prompt, *, may_retrieve: bool = True) -> tuple[Request, Syntax]:
-        """Raises RequestError if the demands cannot be met."""
-        demands, sampling, ids = turn.request.demands, turn.request.sampling, self.template.markers.ids
-        functions = functions_of(turn.prompter.tools)
-        if unknown := set(demands.only or ()) - functions.keys():
+        """Raises RequestError if the constraints cannot be met."""
+        constraints, sampling, ids = turn.request.constraints, turn.request.sampling, self.template.control_tokens.ids
+        functions = functions_of(turn.builder.tools)
+        if unknown := set(constraints.only or ()) - functions.keys():
             raise RequestError(f"tool_choice names {min(unknown)!r}, which is not among the tools")
-        may_retrieve &= demands.allow_retrieval
+        may_retrieve &= constraints.allow_retrieval
         callable_ = [
             function
             for name, function in functions.items()
-            if demands.calls != "none" and name in (demands.only or [name]) and (may_retrieve or name != RETRIEVE)
+            if constraints.calls != "none"
+            and name in (constraints.only or [name])
+            and (may_retrieve or name != RETRIEVE)
         ]
-        if demands.calls == "required" and not callable_:
+        if constraints.calls == "required" and not callable_:
             raise RequestError("tool_choice requires a call, but there are no tools")
 
         form, thinking = self.template.adapter.call_format, self.template.thinking
@@ -60,17 +62,17 @@ class Voice:
         grammar = None
         restricted = len(callable_) < len(functions) or any(function.strict for function in callable_)
         if (
-            demands.schema is not None
-            or demands.calls == "required"
+            constraints.schema is not None
+            or constraints.calls == "required"
             or restricted
-            or (functions and not demands.several_calls)
+            or (functions and not constraints.several_calls)
         ):
-            grammar = self._grammars.for_reply(syntax, callable_, demands)
+            grammar = self._grammars.for_reply(syntax, callable_, constraints)
         visible = [*(thinking[:2] if thinking else ()), *((form.opening, *form.markers) if functions else ())]
         spellings = {ids[marker]: (TOKEN_SIGN + marker).encode() for marker in visible if marker in ids}
         marked = turn.request.lifetimes.items()
         lifetimes = {
-            seconds: turn.prompter.tokens_through(turn.plan.compressed.conversation, count) for seconds, count in marked
+            seconds: turn.builder.tokens_through(turn.plan.compressed.conversation, count) for seconds, count in marked
         }
         stops = [*sampling.stop_token_ids, *(() if sampling.ignore_eos and not grammar else self.end_tokens)]
         request = Request(
@@ -89,8 +91,8 @@ class Voice:
 
 
 class Reply:
-    def __init__(self, voice: Voice, turn: Turn, choice: int, first: tuple[Request, Syntax]) -> None:
-        self._voice, self._turn, self._choice, self._first = voice, turn, choice, first
+    def __init__(self, requests: RequestBuilder, turn: Turn, choice: int, first: tuple[Request, Syntax]) -> None:
+        self._requests, self._turn, self._choice, self._first = requests, turn, choice, first
         self.rounds: list[Generated] = []
         self.finishes: list[Finish] = []
         self._shown: list[Content] = []
@@ -135,7 +137,7 @@ class Reply:
 
         parser, parsed, tokens, texts, hiding = ReplyParser(syntax, self._choice), [], [], [], False
         needs_break = any(isinstance(event, Text) for event in self._shown)
-        async with aclosing(self._voice.engine.stream(request)) as outputs:
+        async with aclosing(self._requests.engine.stream(request)) as outputs:
             async for output in outputs:
                 tokens += output.tokens
                 texts.append(output.text)
@@ -151,13 +153,13 @@ class Reply:
                     yield event
                 self.finishes += filter(None, [output.finish])
         delivered, tail = self._delivered(request, tokens, "".join(texts))
-        digest, text = text_digest(prompt.rendered), self._voice.engine.token_bytes.spell(delivered) + tail
+        digest, text = text_digest(prompt.rendered), self._requests.engine.token_bytes.spell(delivered) + tail
         self.rounds.append(
             Generated(message_of(parsed), len(prompt.rendered), digest, array("I", delivered), tail, text)
         )
 
     def _delivered(self, request: Request, tokens: list[int], text: str) -> tuple[list[int], str]:
-        finish, spellings = self.finishes[-1], self._voice.engine.token_bytes
+        finish, spellings = self.finishes[-1], self._requests.engine.token_bytes
         if finish.stop_string is None:
             return tokens[:-1] if finish.reason == "stop" else tokens, ""
         data = text.encode()
@@ -168,15 +170,15 @@ class Reply:
         return tokens[: len(ends)], data[ends[-1] if ends else 0 :].decode().replace(TOKEN_SIGN, "")
 
     def _answer(self, calls: list[ToolCall]) -> None:
-        turn, finish, markers = self._turn, self.finishes[-1], self._voice.template.markers
-        room = (self._voice.engine.context - finish.prompt_tokens - finish.generated_tokens) // (2 * len(calls))
+        turn, finish, control_tokens = self._turn, self.finishes[-1], self._requests.template.control_tokens
+        room = (self._requests.engine.context - finish.prompt_tokens - finish.generated_tokens) // (2 * len(calls))
 
         def result(call: ToolCall) -> Message:
-            text = retrieval.answer(call, turn.plan.compressed, room, markers.count)
+            text = retrieval.answer(call, turn.plan.compressed, room, control_tokens.count)
             return Message("tool", text, tool_call_id=call.id)
 
         self.rounds[-1] = replace(self.rounds[-1], results=tuple(map(result, calls)))
 
     def _next_round(self) -> tuple[Prompt, tuple[Request, Syntax]]:
-        prompt = self._turn.prompter.after(self._turn.plan.compressed.conversation, self.rounds)
-        return prompt, self._voice.request(self._turn, prompt, may_retrieve=len(self.rounds) < MAX_EXCHANGES)
+        prompt = self._turn.builder.after(self._turn.plan.compressed.conversation, self.rounds)
+        return prompt, self._requests.request(self._turn, prompt, may_retrieve=len(self.rounds) < MAX_EXCHANGES)

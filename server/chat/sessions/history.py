@@ -28,7 +28,7 @@ class Outline:
     def of(cls, conversation: Conversation) -> "Outline":
         return cls(
             {tool["function"]["name"]: digest(json.dumps(tool, sort_keys=True)) for tool in conversation.tools},
-            [message.meaning for message in conversation.messages],
+            [message.content_hash for message in conversation.messages],
             [message.role for message in conversation.messages],
         )
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from hotzone.kernels.batch import Layout
 
 Step: TypeAlias = Callable[[], Tensor]
-Recorder: TypeAlias = Callable[[Step], Step]
+GraphRecorder: TypeAlias = Callable[[Step], Step]
 """Turns a step over fixed buffers into one that replays it, and returns the same output tensor each time."""
 
 
-def cuda_recorder() -> Recorder:
+def cuda_recorder() -> GraphRecorder:
     memory = torch.cuda.graph_pool_handle()  # one graph runs at a time, so they can share it
 
     def record(step: Step) -> Step:
@@ -37,15 +37,15 @@ def cuda_recorder() -> Recorder:
     return record
 
 
-def graph_layouts(max_running: int, short_tile: int) -> list[Layout]:
+def graph_layouts(max_running: int, decode_tile: int) -> list[Layout]:
     """Smallest first. For each number of tiles: one token in each, and, while there are few, full tiles for drafts."""
     counts = [*(size for size in (1, 2, 4, 8, 16, 24, *range(32, max_running, 16)) if size < max_running), max_running]
-    shapes = {(tiles * width, tiles) for tiles in counts for width in (1, short_tile) if width == 1 or tiles <= 32}
+    shapes = {(tiles * width, tiles) for tiles in counts for width in (1, decode_tile) if width == 1 or tiles <= 32}
     return [Layout(rows, rows, rows, shared_tile_slots(tiles), tiles, tiles, rows) for rows, tiles in sorted(shapes)]
 
 
-def shared_tile_slots(short_tiles: int) -> int:
-    return (short_tiles + 6) // 8
+def shared_tile_slots(decode_tiles: int) -> int:
+    return (decode_tiles + 6) // 8
 
 
 def fits(layout: Layout, recorded: Layout) -> bool:

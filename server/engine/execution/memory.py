@@ -13,7 +13,7 @@ from hotzone.models.decoder import Decoder
 from hotzone.models.errors import ModelError
 from hotzone.models.families.config import ModelConfig
 from hotzone.models.footprint import INT4, INT8, Footprint
-from hotzone.server.engine.execution.runner import Runner
+from hotzone.server.engine.execution.runner import ModelRunner
 from hotzone.server.sizes import GIB, format_size
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -75,7 +75,7 @@ def _largest_step_bytes(model: Decoder, token_budget: int) -> int:
     tokens = min(token_budget, model.config.context)
     blocks = [0] * blocks_for(tokens)
     spans = [Span([0] * tokens, 0, blocks, window_blocks=blocks)] * (token_budget // tokens)
-    runner = Runner(model, dict.fromkeys(model.states, 1), token_budget, len(spans))
+    runner = ModelRunner(model, dict.fromkeys(model.states, 1), token_budget, len(spans))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     model.logits(runner.forward(spans))

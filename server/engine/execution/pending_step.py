@@ -8,9 +8,9 @@ from torch import Tensor
 from hotzone.kernels.batch import Span
 from hotzone.kernels.transfer import download, upload
 from hotzone.server.engine.execution import sampler
-from hotzone.server.engine.execution.runner import Runner
+from hotzone.server.engine.execution.runner import ModelRunner
 from hotzone.server.engine.execution.sampler import Draw
-from hotzone.server.engine.output.request_state import Generation
+from hotzone.server.engine.output.request_state import RequestState
 from hotzone.server.engine.request import EngineError, Output
 
 Sample: TypeAlias = Callable[[Tensor, Sequence[Draw]], Tensor]
@@ -18,8 +18,8 @@ Sample: TypeAlias = Callable[[Tensor, Sequence[Draw]], Tensor]
 _SCORED_AT_ONCE = 128  # rows of logits, which are as wide as the vocabulary
 
 
-class Work(NamedTuple):
-    generation: Generation
+class ScheduledSequence(NamedTuple):
+    generation: RequestState
     span: Span
     """Its pending tokens, or some of them; then any draft."""
     draft: Sequence[int] = ()
@@ -27,10 +27,12 @@ class Work(NamedTuple):
     """False in a chunk that does not reach the end of its prompt."""
 
 
-class Flight:
+class PendingStep:
     """Making one only queues work for the device. `land` waits for it."""
 
-    def __init__(self, runner: Runner, sample: Sample, works: list[Work], after: "Flight | None" = None) -> None:
+    def __init__(
+        self, runner: ModelRunner, sample: Sample, works: list[ScheduledSequence], after: "PendingStep | None" = None
+    ) -> None:
         """`after` is a step that has not landed, and whose tokens are this one's input."""
         self.works = works
         self._model, self._sample = runner.model, sample
@@ -38,7 +40,7 @@ class Flight:
         self._hidden = hidden = runner.forward([work.span for work in works], after.tokens if after else None)
         self._finite = download(hidden.sum(dim=1).isfinite())
 
-        self._rows: dict[Generation, int] = {}  # the first of each one's rows of logits
+        self._rows: dict[RequestState, int] = {}  # the first of each one's rows of logits
         wanted: list[int] = []
         end = 0
         for generation, span, draft, samples in works:
@@ -68,19 +70,19 @@ class Flight:
             work.span.outputs == 1 and work.samples and work.generation.sampling.logprobs is None for work in self.works
         )
 
-    def _draw(self, places: list[tuple[Generation, int]], *, ahead: int) -> Tensor:
+    def _draw(self, places: list[tuple[RequestState, int]], *, ahead: int) -> Tensor:
         """`ahead` is how many tokens the generations are yet to take before this step's first."""
         logits = _select(self._logits, [self._rows[generation] + offset for generation, offset in places])
         return self._sample(
             logits, [Draw(generation, generation.generated + ahead + offset) for generation, offset in places]
         )
 
-    def land(self) -> Iterator[tuple[Work, list[Output] | EngineError]]:
+    def land(self) -> Iterator[tuple[ScheduledSequence, list[Output] | EngineError]]:
         """Each generation takes its token, and goes on for as long as that is the one that was drafted.
 
         So every token is sampled just as it would be without a draft, and a draft only saves steps.
         """
-        results: dict[Generation, list[Output] | EngineError] = {}
+        results: dict[RequestState, list[Output] | EngineError] = {}
         finite, end = self._finite(), 0
         for generation, span, draft, samples in self.works:
             start, end = end, end + span.outputs
@@ -109,7 +111,11 @@ class Flight:
         return ((work, results[work.generation]) for work in self.works if work.generation in results)
 
     def _take(
-        self, work: Work, offset: int, token: int | None, results: dict[Generation, list[Output] | EngineError]
+        self,
+        work: ScheduledSequence,
+        offset: int,
+        token: int | None,
+        results: dict[RequestState, list[Output] | EngineError],
     ) -> bool:
         """Returns whether the next row is valid too."""
         generation, outputs = work.generation, results[work.generation]
@@ -122,7 +128,7 @@ class Flight:
         outputs.append(generation.accept(token, logprob))
         return not outputs[-1].finish and offset < len(work.draft) and token == work.draft[offset]
 
-    def _score_prompt(self, generation: Generation, span: Span, hidden: Tensor) -> None:
+    def _score_prompt(self, generation: RequestState, span: Span, hidden: Tensor) -> None:
         if len(hidden) and span.start + len(span.tokens) > generation.reuse_limit:
             for part in hidden.split(_SCORED_AT_ONCE):
                 first = generation.reuse_limit + 1

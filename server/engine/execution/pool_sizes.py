@@ -2,20 +2,22 @@
 
 from collections.abc import Mapping
 
-from hotzone.kernels.batch import BLOCK_SIZE, Kind, blocks_for
+from hotzone.kernels.batch import BLOCK_SIZE, LayerKind, blocks_for
 from hotzone.models.errors import ModelError
 from hotzone.models.families.config import ModelConfig
 from hotzone.models.states import State
 from hotzone.server.cache.managers.recurrent import SLOTS_FOR_A_CHAIN
 
 
-def share_out(size: int, states: Mapping[Kind, State], sliding: int, max_model_len: int | None) -> dict[Kind, int]:
+def share_out(
+    size: int, states: Mapping[LayerKind, State], sliding: int, max_model_len: int | None
+) -> dict[LayerKind, int]:
     """Each pool's number of blocks or snapshots. Beyond what one sequence needs, the kinds get equal bytes."""
     sizes, tokens = {kind: state.size for kind, state in states.items()}, max_model_len or BLOCK_SIZE
     least = {
-        Kind.FULL: blocks_for(tokens),
-        Kind.WINDOW: min(blocks_for(tokens), sliding),
-        Kind.RECURRENT: SLOTS_FOR_A_CHAIN,
+        LayerKind.FULL: blocks_for(tokens),
+        LayerKind.WINDOW: min(blocks_for(tokens), sliding),
+        LayerKind.RECURRENT: SLOTS_FOR_A_CHAIN,
     }
     units = {kind: least[kind] for kind in sizes}
     spare = size - sum(units[kind] * sizes[kind] for kind in sizes)
@@ -25,7 +27,7 @@ def share_out(size: int, states: Mapping[Kind, State], sliding: int, max_model_l
     first, *others = sizes
     for kind in others:
         wanted = size // len(sizes) // sizes[kind]
-        if kind is Kind.WINDOW:  # it has no use for more tokens than the full layers hold
+        if kind is LayerKind.WINDOW:  # it has no use for more tokens than the full layers hold
             wanted = min(max(wanted, sliding), size // (sizes[first] + sizes[kind]))
         more = max(0, min(wanted - units[kind], spare // sizes[kind]))
         units[kind], spare = units[kind] + more, spare - more * sizes[kind]
@@ -33,10 +35,10 @@ def share_out(size: int, states: Mapping[Kind, State], sliding: int, max_model_l
     return units
 
 
-def longest_context(config: ModelConfig, units: Mapping[Kind, int], sliding: int) -> int:
-    limits = [units[Kind.FULL]] if Kind.FULL in units else []
-    if Kind.WINDOW in units and units[Kind.WINDOW] < sliding:
-        limits.append(units[Kind.WINDOW])
+def longest_context(config: ModelConfig, units: Mapping[LayerKind, int], sliding: int) -> int:
+    limits = [units[LayerKind.FULL]] if LayerKind.FULL in units else []
+    if LayerKind.WINDOW in units and units[LayerKind.WINDOW] < sliding:
+        limits.append(units[LayerKind.WINDOW])
     return min([config.context, *(blocks * BLOCK_SIZE for blocks in limits)])
 
 

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from hotzone.kernels.transfer import upload
-from hotzone.server.engine.output.request_state import Generation
+from hotzone.server.engine.output.request_state import RequestState
 from hotzone.server.engine.request import Logprob, Sampling
 
 _USUAL_NUCLEUS = 256
 
 
 class Draw(NamedTuple):
-    generation: Generation
+    generation: RequestState
     number: int
     """Of the token in its reply, from 0."""
 
@@ -48,7 +48,7 @@ def logprobs(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[L
     ]
 
 
-def _adjusted(logits: Tensor, generations: Sequence[Generation]) -> Tensor:
+def _adjusted(logits: Tensor, generations: Sequence[RequestState]) -> Tensor:
     """A float32 copy, with biases and penalties. Both touch few tokens, so they are applied sparsely."""
     logits = logits.to(torch.float32, copy=True)
     flat, width = logits.view(-1), logits.shape[1]

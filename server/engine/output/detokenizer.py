@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 
-class TextStream:
+class Detokenizer:
     """Holds back half a character, and any ending that may turn out to be a stop string."""
 
     def __init__(self, stop_strings: Sequence[str]) -> None:

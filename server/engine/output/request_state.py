@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from hotzone.models.tokenizer import TokenBytes
-from hotzone.server.cache.hashing import Chain
-from hotzone.server.engine.output.detokenizer import TextStream
+from hotzone.server.cache.hashing import HashedTokens
+from hotzone.server.engine.output.detokenizer import Detokenizer
 from hotzone.server.engine.request import EngineError, Finish, FinishReason, Logprob, Output, Request
 from hotzone.server.engine.scheduling.drafting import Drafter
 from hotzone.server.engine.scheduling.scheduler import Job
@@ -16,12 +16,12 @@ from hotzone.server.engine.scheduling.scheduler import Job
 Listener: TypeAlias = Callable[[Output | EngineError], object]
 
 
-class Generation(Job):
+class RequestState(Job):
     def __init__(
         self,
         request: Request,
         choice: int,
-        chain: Chain,
+        chain: HashedTokens,
         listener: Listener,
         *,
         context: int,
@@ -54,7 +54,7 @@ class Generation(Job):
         self._choice = choice
         self._end_tokens = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else end_tokens)
         self._token_bytes = token_bytes
-        self._text = TextStream(sampling.stop)
+        self._text = Detokenizer(sampling.stop)
         self._arrived = time.perf_counter()
         self._first_token_seconds: float | None = None
 

@@ -40,12 +40,12 @@ class CostMeter:
         """None until enough steps have been timed."""
 
     def observe(self, spans: Sequence[Span], seconds: float) -> None:
-        prefills = [span for span in spans if not span.short]
+        prefills = [span for span in spans if not span.is_decode]
         work = (
             1,
             sum(len(span.tokens) for span in spans),
             sum(len(span.tokens) * (span.start + len(span.tokens) / 2) for span in prefills),
-            sum(span.start for span in spans if span.short),
+            sum(span.start for span in spans if span.is_decode),
         )
         # Dividing by the time makes the errors relative, so that a prefill does not outweigh a thousand decodes.
         row = np.array([*work, seconds]) / seconds

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from hotzone.server.engine.execution.pending_step import Work
-from hotzone.server.engine.output.request_state import Generation
+from hotzone.server.engine.execution.pending_step import ScheduledSequence
+from hotzone.server.engine.output.request_state import RequestState
 from hotzone.server.engine.scheduling.costs import CostMeter
 from hotzone.server.engine.scheduling.scheduler import Scheduler
 from hotzone.server.engine.store import Store
@@ -15,13 +15,13 @@ _WORTH_A_WAIT = 0.4  # a draft needs the last token on the host, which costs a G
 
 
 class Planner:
-    def __init__(self, scheduler: Scheduler[Generation], store: Store) -> None:
+    def __init__(self, scheduler: Scheduler[RequestState], store: Store) -> None:
         self._scheduler, self._store = scheduler, store
         self.meter = CostMeter()
         self.settled = False
         """Whether the scheduler would choose the same sequences again."""
 
-    def next_step(self) -> list[Work]:
+    def next_step(self) -> list[ScheduledSequence]:
         scheduler, cache, costs = self._scheduler, self._store.cache, self.meter.costs
         if costs and scheduler.waiting:
             scheduler.seconds_per_token = costs.prefill(len(scheduler.waiting[0].chain) // 2)
@@ -38,10 +38,10 @@ class Planner:
             # At least one row comes out of every chunk, to show whether its states are numbers.
             outputs = max(1, stop - max(start, generation.reuse_limit)) + len(draft)
             span = self._store.span(chain, [*chain.tokens[start:stop], *draft], start, outputs)
-            works.append(Work(generation, span, draft, samples=count == generation.pending))
+            works.append(ScheduledSequence(generation, span, draft, samples=count == generation.pending))
         return works
 
-    def step_after(self, works: Sequence[Work]) -> list[Work]:
+    def step_after(self, works: Sequence[ScheduledSequence]) -> list[ScheduledSequence]:
         """While the same sequences just go on decoding, the device need not wait for the host between steps."""
         generations = [work.generation for work in works]
         worthwhile = max(self._worthwhile(generations), _WORTH_A_WAIT)
@@ -53,15 +53,15 @@ class Planner:
             for generation in generations
         ):
             return []
-        return [Work(one, self._store.span(one.chain, [0], len(one.chain))) for one in generations]
+        return [ScheduledSequence(one, self._store.span(one.chain, [0], len(one.chain))) for one in generations]
 
-    def _worthwhile(self, generations: list[Generation]) -> float:
+    def _worthwhile(self, generations: list[RequestState]) -> float:
         """The chance above which a drafted token saves more time than its row costs. It rises with the load."""
         contexts, costs = [len(generation.chain) for generation in generations], self.meter.costs
         row_share = costs.prefill(max(contexts)) / costs.decode(contexts) if costs and contexts else _USUAL_ROW_SHARE
         return max(_LEAST_CHANCE, _USUAL_GAIN * row_share * len(contexts))
 
 
-def _draft(generation: Generation, worthwhile: float, limit: int) -> list[int]:
+def _draft(generation: RequestState, worthwhile: float, limit: int) -> list[int]:
     limit = min(limit, generation.max_tokens - generation.generated - 1)
     return generation.drafter.draft(worthwhile, limit) if generation.drafter else []

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from hotzone.server.cache.hashing import Chain
+from hotzone.server.cache.hashing import HashedTokens
 from hotzone.server.cache.kv_cache import KVCache
 from hotzone.server.cache.tiers.tier import Restore
 
@@ -14,7 +14,7 @@ from hotzone.server.cache.tiers.tier import Restore
 class Job:
     """A sequence, as far as scheduling cares. Prefill and decode are alike: both compute its pending tokens."""
 
-    chain: Chain
+    chain: HashedTokens
     computed: int = 0
     reused: int = 0
     """Tokens found in the cache when it was first admitted."""

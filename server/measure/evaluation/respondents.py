@@ -35,12 +35,12 @@ class LocalRespondent:
         self._chat = chat
 
     def count(self, text: str) -> int:
-        return self._chat.template.markers.count(text)
+        return self._chat.template.control_tokens.count(text)
 
     async def answer(self, body: dict[str, Any]) -> Answer:
         from hotzone.server.chat.reply.events import Content, Reported
         from hotzone.server.chat.reply.parsing import message_of
-        from hotzone.server.chat.types import ChatRequest, Demands
+        from hotzone.server.chat.types import ChatRequest, Constraints
 
         request = ChatRequest(
             read_conversation(body["messages"], body["tools"]),
@@ -48,7 +48,7 @@ class LocalRespondent:
             Scope(salt=body["cache_salt"]),
             template_variables=body["chat_template_kwargs"],
             mode=Mode(body["compression"]),
-            demands=Demands(body["tool_choice"]),
+            constraints=Constraints(body["tool_choice"]),
         )
         events = [event async for event in self._chat.run(self._chat.prepare(request))]
         (report,) = (event.report for event in events if isinstance(event, Reported))
