@@ -15,7 +15,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from workloads import in_turn
 
-from hotzone.models.families.config import ModelConfig
+from hotzone.models.families.parsing import read_config
 from hotzone.models.footprint import Footprint
 from hotzone.models.loading.hub import locate
 from hotzone.models.tokenizer import byte_tokenizer
@@ -75,7 +75,7 @@ async def quantised(options: argparse.Namespace, stack: ExitStack) -> None:
         )
     for name, server in peers.items():
         resident = psutil.Process(server.process.pid).memory_info().rss - POOL
-        config = ModelConfig.read(folders[name])
+        config = read_config(folders[name])
         weights = Footprint.of(config).size(torch.bfloat16, config.scheme)
         print(f"{name}: {weights / 1e6:,.0f} MB of weights, {resident / 1e6:,.0f} MB resident beside the pool")
 

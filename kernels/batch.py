@@ -1,51 +1,15 @@
-"""Where the tokens of one step are: in their sequences, and in the memory that each kind of layer keeps."""
+"""A step's input as the kernels read it: tokens, and the metadata that says where each one's states are."""
 
-from collections.abc import Mapping, Sequence
-from enum import StrEnum
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
 from torch import Tensor
 
-BLOCK_SIZE = 64
-MAX_DECODE_TOKENS = 16
-"""The most tokens that count as decoding: one, and a draft."""
+from hotzone.kernels.spans import LayerKind
+
 NO_SLOT = -1
 """Where a padding token is stored, where a first token's state comes from, and where an unwanted state goes."""
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
-
-
-class LayerKind(StrEnum):
-    """What a layer remembers of earlier tokens. Each kind has a pool, which `GET /cache` lists under this value."""
-
-    FULL = "attention"
-    WINDOW = "window"
-    RECURRENT = "recurrent"
-
-
-class Span(NamedTuple):
-    """Consecutive tokens of one sequence, from position `start`, and where that sequence's states are."""
-
-    tokens: Sequence[int]
-    start: int
-    blocks: Sequence[int] = ()
-    outputs: int = 1
-    """How many of the last tokens the caller wants hidden states for."""
-    window_blocks: Sequence[int] = ()
-    """As `blocks`, for windowed layers. Those before the window are not looked at."""
-    snapshots: Mapping[int, int] = {}
-    """By position, the slot of a recurrent state: the one at `start` is read, and later ones are written."""
-
-    @property
-    def stop(self) -> int:
-        return self.start + len(self.tokens)
-
-    @property
-    def is_decode(self) -> bool:
-        return len(self.tokens) <= MAX_DECODE_TOKENS
 
 
 class Tile(NamedTuple):
@@ -91,7 +55,7 @@ class AttentionMetadata(NamedTuple):
 
     positions: Tensor
     slots: Tensor
-    """For each token, its block's number times BLOCK_SIZE, plus its place in the block."""
+    """For each token, its block's id times BLOCK_SIZE, plus its place in the block."""
     tiles: Tensor
     """Shared ones, then decode ones, then prefill ones."""
     blocks: Tensor

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hotzone.kernels.batch import BLOCK_SIZE, MAX_DECODE_TOKENS, NO_SLOT, Batch, Chunk, Layout, Run, Span, Tile
+from hotzone.kernels.batch import NO_SLOT, Batch, Chunk, Layout, Run, Tile
+from hotzone.kernels.spans import BLOCK_SIZE, MAX_DECODE_TOKENS, Span
 from hotzone.kernels.transfer import upload
 
 _FEWEST_SHARED_BLOCKS = 4
@@ -88,10 +89,10 @@ class BatchBuilder:
     def _add(self, span: Span, prefix: int) -> None:
         tiling = self._tiling
         if tiling.prefill:
-            self._page(self._full, span, span.blocks, 0, tiling.prefill, prefix)
+            self._page(self._full, span, span.block_table, 0, tiling.prefill, prefix)
         if tiling.prefill_in_window:
             oldest = max(0, span.start + 1 - tiling.window) // BLOCK_SIZE
-            self._page(self._windowed, span, span.window_blocks, oldest, tiling.prefill_in_window, 0)
+            self._page(self._windowed, span, span.window_block_table, oldest, tiling.prefill_in_window, 0)
         self._tokens += span.tokens
         self._positions += range(span.start, span.stop)
 
@@ -149,9 +150,11 @@ def _groups(spans: Sequence[Span]) -> Iterator[tuple[list[int], int]]:
     by_block: dict[int, list[int]] = {}
     for number, span in enumerate(spans):
         if span.is_decode:
-            may_share = span.blocks and span.start >= _FEWEST_SHARED_BLOCKS * BLOCK_SIZE
-            by_block.setdefault(span.blocks[_FEWEST_SHARED_BLOCKS - 1] if may_share else ~number, []).append(number)
+            may_share = span.block_table and span.start >= _FEWEST_SHARED_BLOCKS * BLOCK_SIZE
+            by_block.setdefault(span.block_table[_FEWEST_SHARED_BLOCKS - 1] if may_share else ~number, []).append(
+                number
+            )
     for members in by_block.values():
-        tables: Any = [spans[n].blocks[: spans[n].start // BLOCK_SIZE] for n in members if len(members) > 1]
+        tables: Any = [spans[n].block_table[: spans[n].start // BLOCK_SIZE] for n in members if len(members) > 1]
         yield members, len(commonprefix(tables)) * BLOCK_SIZE
     yield [number for number, span in enumerate(spans) if not span.is_decode], 0

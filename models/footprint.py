@@ -8,7 +8,7 @@ from torch import Tensor
 from hotzone.kernels.parameters import GroupedLinear, Linear
 from hotzone.kernels.reference import Kernels
 from hotzone.models.decoder import Decoder
-from hotzone.models.families.config import LayerConfig, ModelConfig
+from hotzone.models.families.config import AttentionConfig, ModelConfig
 from hotzone.models.layers.positions import Positions
 from hotzone.models.loading.builder import Builder, Projection
 from hotzone.models.loading.quantization import Scheme
@@ -48,8 +48,8 @@ class _Tally(Builder):
 
     footprint: Footprint = field(default_factory=Footprint)
 
-    def positions(self, layer: LayerConfig) -> Positions:
-        return Positions.of(layer, 1, self.kernels.device)
+    def positions(self, attention: AttentionConfig) -> Positions:
+        return Positions.of(attention, 1, self.kernels.device)
 
     def linear(self, inputs: int, *parts: Projection, bias: bool = False, exact: bool = False) -> Linear:
         self.footprint.matrices.extend(

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from hotzone.kernels.batch import BLOCK_SIZE, MAX_DECODE_TOKENS, LayerKind
 from hotzone.kernels.batch_builder import Tiling
+from hotzone.kernels.parameters import DeltaShape
 from hotzone.kernels.reference import Kernels
+from hotzone.kernels.spans import BLOCK_SIZE, MAX_DECODE_TOKENS, LayerKind
 from hotzone.models.families.config import ModelConfig
 
 
@@ -30,17 +31,23 @@ def states_of(config: ModelConfig, dtype: torch.dtype) -> dict[LayerKind, State]
     for kind in LayerKind:
         if not (own := [layer for layer in config.layers if layer.kind is kind and layer.stores]):
             continue
-        if kind is LayerKind.RECURRENT:
-            states[kind] = State(len(own), (config.delta_shape.state_size,), torch.float32)
+        if isinstance(mixer := own[0].mixer, DeltaShape):
+            states[kind] = State(len(own), (mixer.state_size,), torch.float32)
         else:
-            states[kind] = State(len(own), (own[0].kv_heads, 2, BLOCK_SIZE, own[0].head_size), dtype)
+            states[kind] = State(len(own), (mixer.kv_heads, 2, BLOCK_SIZE, mixer.head_size), dtype)
     return states
 
 
 def tiling_of(config: ModelConfig, kernels: Kernels) -> Tiling:
-    by_kind = {layer.kind: layer for layer in config.layers}
-    chunk = kernels.chunk if by_kind.pop(LayerKind.RECURRENT, None) else 0
-    tiles = {kind: kernels.tile_tokens(config.heads // one.kv_heads, one.head_size) for kind, one in by_kind.items()}
-    prefill, prefill_in_window = (tiles.get(kind, (0, 0))[1] for kind in (LayerKind.FULL, LayerKind.WINDOW))
-    decode = min((decode for decode, _ in tiles.values()), default=MAX_DECODE_TOKENS)
-    return Tiling(decode, prefill, prefill_in_window, chunk, config.window)
+    tiles = {
+        kind: kernels.tile_tokens(attention.heads // attention.kv_heads, attention.head_size)
+        for kind, attention in config.attention.items()
+    }
+    prefill = {kind: tokens for kind, (_, tokens) in tiles.items()}
+    return Tiling(
+        decode=min((tokens for tokens, _ in tiles.values()), default=MAX_DECODE_TOKENS),
+        prefill=prefill.get(LayerKind.FULL, 0),
+        prefill_in_window=prefill.get(LayerKind.WINDOW, 0),
+        chunk=kernels.chunk if any(layer.kind is LayerKind.RECURRENT for layer in config.layers) else 0,
+        window=config.window,
+    )

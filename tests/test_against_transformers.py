@@ -4,8 +4,8 @@ import pytest
 import torch
 from steering import Steering
 
-from hotzone.kernels.batch import LayerKind
 from hotzone.kernels.reference import Kernels
+from hotzone.kernels.spans import LayerKind
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.execution import pool_sizes
 from hotzone.server.engine.loading import load

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from hotzone.kernels.quantized import Quantized
 from hotzone.models.errors import ModelError
-from hotzone.models.families.config import ModelConfig
+from hotzone.models.families.parsing import read_config
 from hotzone.models.footprint import Footprint
 from hotzone.models.loading.weights import Checkpoint
 from hotzone.models.tokenizer import byte_tokenizer
@@ -35,7 +35,7 @@ def copied(source, folder, **changes):
 @pytest.mark.parametrize("source", QUANTIZED, ids=lambda folder: folder.name)
 def test_a_quantised_format_matches_its_own_library(tmp_path, source):
     folder = copied(source, tmp_path / "quantised")
-    checkpoint = Checkpoint(folder, ModelConfig.read(folder).scheme, torch.device("cpu"), torch.float32)
+    checkpoint = Checkpoint(folder, read_config(folder).scheme, torch.device("cpu"), torch.float32)
     tensors, quantised = load_file(folder / "model.safetensors"), 0
     for name, theirs in load_file(source / "dequantised.safetensors").items():
         module = name.removesuffix(".weight")
@@ -98,7 +98,7 @@ def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, kind):
 def test_the_footprint_is_the_checkpoints_and_int8_runs(tiny_model, family):
     folder = Path(tiny_model(family))
     stored = sum(tensor.numel() for tensor in load_file(folder / "model.safetensors").values() if tensor.dim() > 1)
-    assert Footprint.of(ModelConfig.read(folder)).parameters == pytest.approx(stored, rel=0.02)
+    assert Footprint.of(read_config(folder)).parameters == pytest.approx(stored, rel=0.02)
     (reply,) = agreed(core_for(str(folder), quantization="int8"), Oracle(folder), PROMPT, tolerance=10)
     assert Oracle(folder).errors(PROMPT, reply.logprobs).median() < 0.2
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from test_against_transformers import agreed, core_for
 
-from hotzone.kernels.batch import LayerKind
+from hotzone.kernels.spans import LayerKind
 from hotzone.server.engine.execution import pool_sizes
 from hotzone.server.engine.request import Request, Sampling
 from hotzone.server.engine.scheduling.costs import Costs

@@ -7,7 +7,7 @@ import pytest
 from steering import Steering
 from test_tool_calls import ASK, TURNS, echoed, reply_to
 
-from hotzone.kernels.batch import LayerKind
+from hotzone.kernels.spans import LayerKind
 from hotzone.server.chat.service import Chat
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.execution import pool_sizes

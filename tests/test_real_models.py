@@ -9,7 +9,7 @@ from hotzone.compression.folds.catalogue import DEFAULT_FOLDS
 from hotzone.compression.openai_format import read_conversation
 from hotzone.compression.policy import Policy
 from hotzone.models.errors import ModelError
-from hotzone.models.families.config import ModelConfig
+from hotzone.models.families.parsing import read_config
 from hotzone.models.loading.hub import locate
 from hotzone.models.tokenizer import load_tokenizer
 from hotzone.server.chat.preparation import for_model
@@ -73,7 +73,7 @@ def test_granite_calls_a_tool_unsteered_and_its_next_turn_is_warm(granite):
 def test_the_default_folds_follow_the_model(granite):
     (served,) = granite.http.get("/v1/models").json()["data"]
     assert {"json", "rereads"}.isdisjoint(served["default_folds"]) and "gutters" in served["default_folds"]
-    small, large = (ModelConfig.read(locate(model, weights=False)) for model in (DEFAULT_MODEL, SMOLLM3))
+    small, large = (read_config(locate(model, weights=False)) for model in (DEFAULT_MODEL, SMOLLM3))
     assert for_model(Policy(added=["json"]), small).folds == {*served["default_folds"], "json"}
     assert for_model(Policy(), large).folds == DEFAULT_FOLDS
 
@@ -92,4 +92,4 @@ def test_granite_without_rope(tmp_path):
 def test_other_granites_are_refused_by_name(tmp_path, settings, words):
     tiny_config("granitemoehybrid", **settings).save_pretrained(tmp_path)
     with pytest.raises(ModelError, match=f"this Granite model uses {words}, which is not supported"):
-        ModelConfig.read(tmp_path)
+        read_config(tmp_path)

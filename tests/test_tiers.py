@@ -14,8 +14,8 @@ from steering import Steering
 
 from hotzone.compression.modes import Mode
 from hotzone.kernels.backend import select_kernels
-from hotzone.kernels.batch import Span
 from hotzone.kernels.parameters import Rope
+from hotzone.kernels.spans import Span
 from hotzone.server.cache.block_pool import BlockPool
 from hotzone.server.cache.hashing import Scope
 from hotzone.server.cache.tiers import files

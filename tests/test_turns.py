@@ -12,7 +12,7 @@ from hotzone.compression.modes import Mode
 from hotzone.compression.openai_format import read_conversation
 from hotzone.compression.policy import Policy
 from hotzone.compression.records import RecordStore
-from hotzone.kernels.batch import Span
+from hotzone.kernels.spans import Span
 from hotzone.server.chat.reply.events import Text
 from hotzone.server.chat.service import Chat
 from hotzone.server.chat.types import ChatRequest

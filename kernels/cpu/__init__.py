@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hotzone.kernels.batch import BLOCK_SIZE, MAX_DECODE_TOKENS, AttentionMetadata, RecurrentMetadata
+from hotzone.kernels.batch import AttentionMetadata, RecurrentMetadata
 from hotzone.kernels.cpu import attention, delta, linear, pointwise, quantized
 from hotzone.kernels.cpu.intrinsics import FEATURES
 from hotzone.kernels.cpu.matmul import WIDTH
 from hotzone.kernels.parameters import Activation, DeltaRule, Linear, Norm, Rope
 from hotzone.kernels.quantized import Quantized
 from hotzone.kernels.reference import Kernels
+from hotzone.kernels.spans import BLOCK_SIZE, MAX_DECODE_TOKENS
 from hotzone.kernels.transfer import on_huge_pages
 
 

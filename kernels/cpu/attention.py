@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import prange
 
-from hotzone.kernels.batch import BLOCK_SIZE, TILE_FIELDS
+from hotzone.kernels.batch import TILE_FIELDS
 from hotzone.kernels.cpu.intrinsics import (
     at,
     exp2,
@@ -24,6 +24,7 @@ from hotzone.kernels.cpu.intrinsics import (
 )
 from hotzone.kernels.cpu.jit import Element, Pointer, helper, kernel, routine
 from hotzone.kernels.cpu.matmul import ROWS, WIDTH, tile_matmul
+from hotzone.kernels.spans import BLOCK_SIZE
 
 TILE_ROWS = 32 * ROWS
 _STRETCH = 8 * BLOCK_SIZE  # keys between two updates of the softmax

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from numba import prange
 
-from hotzone.kernels.batch import BLOCK_SIZE, NO_SLOT
+from hotzone.kernels.batch import NO_SLOT
 from hotzone.kernels.cpu.attention import key_index, keys_of, value_index, values_of
 from hotzone.kernels.cpu.intrinsics import at, exp2, load, per_word, pointer, scratch, store
 from hotzone.kernels.cpu.jit import Element, Pointer, helper, kernel, routine
 from hotzone.kernels.parameters import Activation
+from hotzone.kernels.spans import BLOCK_SIZE
 
 _LOG2_E = np.float32(math.log2(math.e))
 _SILU, _GELU = int(Activation.SILU), int(Activation.GELU)

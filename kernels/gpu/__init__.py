@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from hotzone.kernels.batch import BLOCK_SIZE, TILE_FIELDS, AttentionMetadata, RecurrentMetadata
+from hotzone.kernels.batch import TILE_FIELDS, AttentionMetadata, RecurrentMetadata
 from hotzone.kernels.gpu import attention, delta, matmul, pointwise
 from hotzone.kernels.parameters import Activation, DeltaRule, GroupedLinear, Linear, Norm, Rope
 from hotzone.kernels.quantized import Coding, Matrix, Quantized, joinable, joined
 from hotzone.kernels.reference import Kernels
+from hotzone.kernels.spans import BLOCK_SIZE
 
 _MAX_PARTS = 64
 _SMALLEST_DOT = 16

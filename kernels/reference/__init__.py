@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hotzone.kernels.batch import BLOCK_SIZE, MAX_DECODE_TOKENS, NO_SLOT, AttentionMetadata, RecurrentMetadata
+from hotzone.kernels.batch import NO_SLOT, AttentionMetadata, RecurrentMetadata
 from hotzone.kernels.parameters import Activation, DeltaRule, GroupedLinear, Linear, Norm, Rope
 from hotzone.kernels.quantized import Matrix, Quantized
 from hotzone.kernels.reference import delta
+from hotzone.kernels.spans import BLOCK_SIZE, MAX_DECODE_TOKENS
 
 _ACTIVATIONS: dict[Activation, Linear] = {
     Activation.SILU: functional.silu,

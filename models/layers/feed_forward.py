@@ -6,26 +6,26 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from hotzone.models.families.config import DenseConfig, ExpertsConfig, LayerConfig
 from hotzone.models.loading.builder import Builder, Projection
 
 FeedForward: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 """Of the normalised residual stream, and the stream itself."""
 
 
-def feed_forward(build: Builder, number: int) -> FeedForward:
+def feed_forward(build: Builder, layer: LayerConfig) -> FeedForward:
     """`build` is the layer's."""
-    config = build.config
-    if config.option("enable_moe_block"):
-        return GemmaMixture(build, number)
-    is_sparse = (number + 1) % config.option("decoder_sparse_step", 1) == 0
-    if config.option("num_experts_per_tok") and is_sparse and number not in config.option("mlp_only_layers", ()):
-        return QwenMixture(build.within("mlp"))
-    return Dense.of_layer(build, number)
+    if layer.experts and layer.dense:
+        return GemmaMixture(build, layer.dense, layer.experts)
+    if layer.experts:
+        return QwenMixture(build.within("mlp"), layer.experts)
+    assert layer.dense
+    return Dense(build.within("shared_mlp" if build.config.family.fused_network else "mlp"), layer.dense)
 
 
 class Dense:
-    def __init__(self, build: Builder, inner: int) -> None:
-        hidden, bias = build.config.hidden, build.config.option("mlp_bias", False)
+    def __init__(self, build: Builder, config: DenseConfig) -> None:
+        hidden, inner, bias = build.config.hidden, config.inner, config.bias
         self._kernels, self._activation = build.kernels, build.config.activation
         if build.config.family.fused_network:
             gate_and_up, down = [Projection("input_linear", 2 * inner)], "output_linear"
@@ -34,26 +34,17 @@ class Dense:
         self._gate_and_up = build.linear(hidden, *gate_and_up, bias=bias)
         self._down = build.linear(inner, Projection(down, hidden), bias=bias)
 
-    @classmethod
-    def of_layer(cls, build: Builder, number: int) -> "Dense":
-        layer = build.config.layers[number]
-        if build.config.family.fused_network:
-            return cls(build.within("shared_mlp"), layer.source.shared_intermediate_size)
-        is_wide = build.config.option("use_double_wide_mlp") and not layer.stores
-        return cls(build.within("mlp"), layer.source.intermediate_size * (2 if is_wide else 1))
-
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
         gates, x = self._gate_and_up(x).chunk(2, dim=1)
         return self._down(self._kernels.gate(gates, x, self._activation))
 
 
 class Experts:
-    """Sorting the tokens by expert turns all the experts' products into two."""
+    """Sorting the tokens by expert turns all the experts' matmuls into two."""
 
-    def __init__(self, build: Builder) -> None:
-        config = build.config
-        count, hidden, inner = config.source.num_experts, config.hidden, config.source.moe_intermediate_size
-        self._kernels, self._activation = build.kernels, config.activation
+    def __init__(self, build: Builder, config: ExpertsConfig) -> None:
+        count, hidden, inner = config.count, build.config.hidden, config.inner
+        self._kernels, self._activation = build.kernels, build.config.activation
         self._gate_and_up = build.experts(count, hidden, inner, "gate_up_proj", "gate_proj", "up_proj")
         self._down = build.experts(count, inner, hidden, "down_proj", "down_proj")
         self._numbers = torch.arange(count + 1, device=build.kernels.device)
@@ -78,15 +69,17 @@ def _choose(scores: Tensor, count: int, *, rescaled: bool) -> tuple[Tensor, Tens
 
 
 class QwenMixture:
-    def __init__(self, build: Builder) -> None:
-        config = build.config
-        self._count, self._rescaled = config.source.num_experts_per_tok, config.option("norm_topk_prob", True)
-        self._router = build.linear(config.hidden, Projection("gate", config.source.num_experts), exact=True)
-        self._experts = Experts(build.within("experts"))
+    """Experts, and perhaps a shared one behind a gate."""
+
+    def __init__(self, build: Builder, config: ExpertsConfig) -> None:
+        hidden = build.config.hidden
+        self._count, self._rescaled = config.per_token, config.rescaled
+        self._router = build.linear(hidden, Projection("gate", config.count), exact=True)
+        self._experts = Experts(build.within("experts"), config)
         self._shared = None
-        if inner := config.option("shared_expert_intermediate_size"):
-            self._shared = Dense(build.within("shared_expert"), inner)
-            self._shared_gate = build.linear(config.hidden, Projection("shared_expert_gate", 1), exact=True)
+        if config.shared:
+            self._shared = Dense(build.within("shared_expert"), config.shared)
+            self._shared_gate = build.linear(hidden, Projection("shared_expert_gate", 1), exact=True)
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
         out = self._experts(x, *_choose(self._router(x), self._count, rescaled=self._rescaled))
@@ -96,10 +89,10 @@ class QwenMixture:
 class GemmaMixture:
     """Experts beside a dense network, each with norms of its own."""
 
-    def __init__(self, build: Builder, number: int) -> None:
-        hidden, experts = build.config.hidden, build.config.source.num_experts
-        self._kernels, self._count = build.kernels, build.config.source.top_k_experts
-        self._dense, self._experts = Dense.of_layer(build, number), Experts(build.within("experts"))
+    def __init__(self, build: Builder, dense: DenseConfig, config: ExpertsConfig) -> None:
+        hidden, experts = build.config.hidden, config.count
+        self._kernels, self._count = build.kernels, config.per_token
+        self._dense, self._experts = Dense(build.within("mlp"), dense), Experts(build.within("experts"), config)
         self._router_norm = build.norm_by(build.small("router.scale", hidden) * hidden**-0.5)
         self._router = build.linear(hidden, Projection("router.proj", experts), exact=True)
         self._expert_scales = build.small("router.per_expert_scale", experts)

@@ -3,39 +3,37 @@
 import torch
 from torch import Tensor
 
-from hotzone.kernels.batch import Batch, LayerKind
-from hotzone.kernels.parameters import Activation, DeltaRule, Rope
-from hotzone.models.families.config import LayerConfig
+from hotzone.kernels.batch import Batch
+from hotzone.kernels.parameters import Activation, DeltaRule, DeltaShape, Rope
+from hotzone.models.families.config import AttentionConfig, LayerConfig
 from hotzone.models.loading.builder import Builder, Projection
 
 
 class Attention:
-    def __init__(self, build: Builder, layer: LayerConfig) -> None:
-        config, family, size = build.config, build.config.family, layer.head_size
-        queries, keys, bias = config.heads * size, layer.kv_heads * size, config.option("attention_bias", False)
+    def __init__(self, build: Builder, layer: LayerConfig, attention: AttentionConfig) -> None:
+        config, family, size = build.config, build.config.family, attention.head_size
+        queries, keys = attention.heads * size, attention.kv_heads * size
         self._kernels, self._kind = build.kernels, layer.kind
-        self._window = config.window if layer.kind is LayerKind.WINDOW else 0
-        self._scale = config.attention_scale(layer)
+        self._window, self._scale = attention.window, attention.scale
         self._gates = queries if family.gated_attention else 0
 
         parts = [Projection("q_proj", queries)]
         if layer.stores:
-            keys_are_values = config.option("attention_k_eq_v") and layer.kind is LayerKind.FULL
-            parts += [Projection("k_proj", keys), Projection("k_proj" if keys_are_values else "v_proj", keys)]
+            parts += [Projection("k_proj", keys), Projection("k_proj" if attention.keys_are_values else "v_proj", keys)]
         if self._gates:
             own, gates = torch.arange(2 * queries).view(-1, 2, size).transpose(0, 1).flatten(1)
             parts = [Projection("q_proj", 2 * queries, own), *parts[1:], Projection("q_proj", 2 * queries, gates)]
-        self._project = build.linear(config.hidden, *parts, bias=bias or family.qkv_bias)
-        rotations, distance, self._query_scales = build.positions(layer)
+        self._project = build.linear(config.hidden, *parts, bias=attention.qkv_bias)
+        rotations, distance, self._query_scales = build.positions(attention)
         self._rope = Rope(
-            config.heads,
+            attention.heads,
             rotations,
             distance,
             build.norm("q_norm", size) if family.qk_norm else None,
             build.norm("k_norm", size) if family.qk_norm and layer.stores else None,
             build.norm_by(torch.ones(size)) if family.value_norm else None,
         )
-        self._output = build.linear(queries, Projection("o_proj", config.hidden), bias=bias)
+        self._output = build.linear(queries, Projection("o_proj", config.hidden), bias=attention.output_bias)
 
     def __call__(self, x: Tensor, kv: Tensor, batch: Batch) -> Tensor:
         kernels, metadata, projected = self._kernels, batch.attention[self._kind], self._project(x)
@@ -50,8 +48,8 @@ class Attention:
 
 
 class DeltaNet:
-    def __init__(self, build: Builder) -> None:
-        hidden, shape = build.config.hidden, build.config.delta_shape
+    def __init__(self, build: Builder, shape: DeltaShape) -> None:
+        hidden = build.config.hidden
         self._kernels = build.kernels
         self._project = build.linear(
             hidden,
@@ -67,7 +65,8 @@ class DeltaNet:
             build.small("dt_bias", shape.value_heads),
         )
         self._gates = slice(shape.channels, shape.channels + shape.values)
-        self._norm = build.norm_by(build.small("norm.weight", shape.value_size))  # alone of its family, not offset
+        # Unlike its family's other norms, this one has no offset.
+        self._norm = build.norm_by(build.small("norm.weight", shape.value_size))
         self._output = build.linear(shape.values, Projection("out_proj", hidden))
 
     def __call__(self, x: Tensor, states: Tensor, batch: Batch) -> Tensor:

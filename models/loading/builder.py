@@ -11,7 +11,7 @@ from hotzone.kernels.parameters import GroupedLinear, Linear, Norm
 from hotzone.kernels.quantized import Matrix, Quantized, joinable, joined, rows_of
 from hotzone.kernels.reference import Kernels
 from hotzone.models.errors import ModelError
-from hotzone.models.families.config import LayerConfig, ModelConfig
+from hotzone.models.families.config import AttentionConfig, ModelConfig, RopeConfig
 from hotzone.models.layers.positions import Positions
 from hotzone.models.loading.weights import Weights
 
@@ -32,15 +32,16 @@ class Builder:
     kernels: Kernels
     int8: bool = False
     prefix: str = "model."
-    _positions: dict[tuple[str, bool], Positions] = field(default_factory=dict)
+    _positions: dict[tuple[RopeConfig | None, int], Positions] = field(default_factory=dict)
 
     def within(self, name: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
-    def positions(self, layer: LayerConfig) -> Positions:
-        key = layer.type, layer.rotates
+    def positions(self, attention: AttentionConfig) -> Positions:
+        """Layers that rotate alike share one table."""
+        key = attention.rope, attention.head_size
         if key not in self._positions:
-            self._positions[key] = Positions.of(layer, self.config.context, self.kernels.device)
+            self._positions[key] = Positions.of(attention, self.config.context, self.kernels.device)
         return self._positions[key]
 
     def small(self, name: str, *shape: int) -> Tensor:
@@ -92,10 +93,8 @@ class Builder:
 
     @property
     def tied(self) -> bool:
-        whole, source = self.config.whole, self.config.source
-        if whole is not source and self.weights.has("lm_head.weight"):  # the two configs often disagree
-            return False
-        return source.tie_word_embeddings or getattr(whole, "tie_word_embeddings", False)
+        """The two configs of a multimodal model often disagree on this, so there the checkpoint decides."""
+        return self.config.tied and not (self.config.multimodal and self.weights.has("lm_head.weight"))
 
     def vocabulary(self) -> tuple[Linear, Linear]:
         """From tokens to embeddings, and from hidden states to logits."""

@@ -36,7 +36,7 @@ def context(
 
         from hotzone.compression.records import RecordStore
         from hotzone.models.errors import ModelError
-        from hotzone.models.families.config import ModelConfig
+        from hotzone.models.families.parsing import read_config
         from hotzone.models.loading.hub import locate
         from hotzone.models.tokenizer import TokenBytes, load_tokenizer
         from hotzone.server.chat.preparation import Preparer, for_model
@@ -48,7 +48,7 @@ def context(
         tokenizer, window = load_tokenizer(folder), max_model_len
         # With the window given, the tokenizer of a model that cannot be served is enough.
         with suppress(ModelError) if window else nullcontext():
-            config = ModelConfig.read(folder)
+            config = read_config(folder)
             policy, window = for_model(policy, config), window or config.context
         assert window
         template = ChatTemplate(tokenizer, options.read_template(chat_template))

@@ -12,7 +12,7 @@ from typing import Self
 
 import torch
 
-from hotzone.kernels.batch import BLOCK_SIZE, LayerKind
+from hotzone.kernels.spans import BLOCK_SIZE, LayerKind
 from hotzone.models.errors import ModelError
 from hotzone.server.cache.hashing import Scope
 from hotzone.server.engine.core import Counters, EngineCore, log

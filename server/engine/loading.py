@@ -1,17 +1,13 @@
 """From settings to a core that is ready to step."""
 
-from pathlib import Path
-
 import torch
-from transformers import GenerationConfig
 
 from hotzone.kernels.backend import select_kernels
-from hotzone.kernels.batch import LayerKind
 from hotzone.kernels.reference import Kernels
+from hotzone.kernels.spans import LayerKind
 from hotzone.models.decoder import Decoder
 from hotzone.models.errors import ModelError
-from hotzone.models.families.catalogue import Family
-from hotzone.models.families.config import ModelConfig
+from hotzone.models.families.parsing import read_config
 from hotzone.models.loading.builder import Builder
 from hotzone.models.loading.hub import locate
 from hotzone.models.loading.weights import Checkpoint, RandomWeights
@@ -36,7 +32,7 @@ def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: Gra
         torch.cuda.set_device(kernels.device)
 
     folder = locate(settings.model, weights=False)
-    config = ModelConfig.read(folder)  # refuses an unsupported model before its weights are downloaded
+    config = read_config(folder)  # refuses an unsupported model before its weights are downloaded
     if (settings.max_model_len or 0) > config.context:
         raise ModelError(
             f"--max-model-len {settings.max_model_len} is more than the model's {config.context} positions"
@@ -64,16 +60,15 @@ def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: Gra
     if settings.graphs and (recorder or (on_gpu and kernels.capturable)):
         runner.record_graphs(recorder or cuda_recorder())
 
-    generation = _generation_config(folder, config)
-    declared = generation.eos_token_id
-    end_tokens = {*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id} - {None}
+    end_tokens = {*config.end_tokens, tokenizer.eos_token_id} - {None}
+    model.identity = repr((weights.identity, str(kernels.dtype), int8, kernels.stored_name, config.text))
     disk = claim_directory(settings, model)
     return EngineCore(
         runner,
         tokenizer,
         Store(runner, lower_tiers(settings, runner, disk), token_budget, settings.cache_ttl),
         disk,
-        defaults=_sampling_defaults(generation, config.family),
+        defaults=Sampling(**config.sampling_defaults),
         end_tokens=frozenset(end_tokens),
         context=settings.max_model_len or pool_sizes.longest_context(config, units, sliding),
         token_budget=token_budget,
@@ -93,20 +88,3 @@ def _pool_bytes(settings: EngineSettings, model: Decoder, token_budget: int, max
             f"--kv-cache-memory asks for {format_size(size)}, but {format_size(free)} are free beside the weights"
         )
     return size
-
-
-def _generation_config(folder: Path, config: ModelConfig) -> GenerationConfig:
-    if (folder / "generation_config.json").is_file():
-        return GenerationConfig.from_pretrained(folder)
-    return GenerationConfig.from_model_config(config.whole)
-
-
-def _sampling_defaults(generation: GenerationConfig, family: Family) -> Sampling:
-    stated = generation.to_diff_dict()
-    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-    values = {name: stated[name] for name in names if stated.get(name) is not None}
-    if stated.get("do_sample") is False:
-        values["temperature"] = 0.0
-    elif family.temperature is not None and not stated.get("do_sample"):
-        values.setdefault("temperature", family.temperature)
-    return Sampling(**values)

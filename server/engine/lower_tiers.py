@@ -6,7 +6,7 @@ import logging
 
 import torch
 
-from hotzone.kernels.batch import LayerKind
+from hotzone.kernels.spans import LayerKind
 from hotzone.models.decoder import Decoder
 from hotzone.models.errors import ModelError
 from hotzone.server.cache.tiers import files

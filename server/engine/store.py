@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from hotzone.kernels.batch import BLOCK_SIZE, LayerKind, Span
+from hotzone.kernels.spans import BLOCK_SIZE, LayerKind, Span
 from hotzone.server.cache.block_pool import BlockPool
 from hotzone.server.cache.hashing import HashedTokens
 from hotzone.server.cache.kv_cache import KVCache

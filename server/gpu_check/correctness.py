@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hotzone.kernels.batch import Span
 from hotzone.kernels.batch_builder import BatchBuilder
 from hotzone.kernels.parameters import DeltaShape
+from hotzone.kernels.spans import Span
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import Logprob, Request, Sampling
 from hotzone.server.engine.settings import EngineSettings

@@ -7,11 +7,12 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from hotzone.kernels.batch import BLOCK_SIZE, AttentionMetadata, LayerKind, Span, blocks_for
+from hotzone.kernels.batch import AttentionMetadata
 from hotzone.kernels.batch_builder import BatchBuilder, Tiling
 from hotzone.kernels.parameters import Activation, DeltaRule, DeltaShape, Norm, Rope
 from hotzone.kernels.quantized import Coding, Matrix, Quantized
 from hotzone.kernels.reference import Kernels
+from hotzone.kernels.spans import BLOCK_SIZE, LayerKind, Span, blocks_for
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 """Of the largest error, relative to the largest value."""
@@ -91,7 +92,7 @@ def attention_metadata(
 ) -> AttentionMetadata:
     decode, prefill = kernels.tile_tokens(heads.queries // heads.kv, heads.size)
     if heads.window:
-        spans = [span._replace(blocks=(), window_blocks=span.blocks) for span in spans]
+        spans = [span._replace(block_table=(), window_block_table=span.block_table) for span in spans]
     tiling = Tiling(decode, prefill_in_window=prefill, window=heads.window) if heads.window else Tiling(decode, prefill)
     builder = BatchBuilder(spans, tiling)
     own = builder.layout

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig
 
-from hotzone.kernels.batch import BLOCK_SIZE, LayerKind, Span
+from hotzone.kernels.spans import BLOCK_SIZE, LayerKind, Span
 from hotzone.models.footprint import Footprint
 from hotzone.server.cache.hashing import Scope
 from hotzone.server.engine.engine import Engine
@@ -87,10 +87,10 @@ def models(rig: Rig, scratch: Path, ceilings: Ceilings) -> Iterator[str]:
 def _describe(name: str, engine: Engine, speed: Speed, streams: int, ceilings: Ceilings) -> str:
     """The shares are given where every token meets every weight: not with experts, or layers that prefill skips."""
     model, prefill_share, decode_share = engine.core.runner.model, "", ""
-    if not (model.has_readers or model.config.option("num_experts")):
-        config = model.config
+    if not (model.shares_kv or any(layer.experts for layer in model.config.layers)):
+        config, full = model.config, model.config.attention[LayerKind.FULL]
         weights = sum(outputs * inputs for outputs, inputs in Footprint.of(config).matrices)
-        queries = sum(config.heads * layer.head_size for layer in config.layers if layer.kind is LayerKind.FULL)
+        queries = sum(layer.kind is LayerKind.FULL for layer in config.layers) * full.heads * full.head_size
         flops = 2 * (weights + queries * speed.context)
         read = 2 * (weights + config.hidden * config.vocabulary) + engine.state_bytes(speed.context)
         prefill_share = f" ({speed.prefill * flops / ceilings.matmul:.0%} of matmul)"

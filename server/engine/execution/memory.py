@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from hotzone.kernels.batch import Span, blocks_for
 from hotzone.kernels.reference import Kernels
+from hotzone.kernels.spans import Span, blocks_for
 from hotzone.models.decoder import Decoder
 from hotzone.models.errors import ModelError
 from hotzone.models.families.config import ModelConfig
@@ -74,7 +74,7 @@ def default_pool_bytes(model: Decoder, token_budget: int, max_running: int) -> i
 def _largest_step_bytes(model: Decoder, token_budget: int) -> int:
     tokens = min(token_budget, model.config.context)
     blocks = [0] * blocks_for(tokens)
-    spans = [Span([0] * tokens, 0, blocks, window_blocks=blocks)] * (token_budget // tokens)
+    spans = [Span([0] * tokens, 0, blocks, window_block_table=blocks)] * (token_budget // tokens)
     runner = ModelRunner(model, dict.fromkeys(model.states, 1), token_budget, len(spans))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

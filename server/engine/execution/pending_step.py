@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from hotzone.kernels.batch import Span
+from hotzone.kernels.spans import Span
 from hotzone.kernels.transfer import download, upload
 from hotzone.server.engine.execution import sampler
 from hotzone.server.engine.execution.runner import ModelRunner

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from hotzone.kernels.batch import BLOCK_SIZE, LayerKind, blocks_for
+from hotzone.kernels.spans import BLOCK_SIZE, LayerKind, blocks_for
 from hotzone.models.errors import ModelError
 from hotzone.models.families.config import ModelConfig
 from hotzone.models.states import State

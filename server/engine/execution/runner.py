@@ -7,8 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hotzone.kernels.batch import Batch, LayerKind, Layout, Span, blocks_for
+from hotzone.kernels.batch import Batch, Layout
 from hotzone.kernels.batch_builder import BatchBuilder
+from hotzone.kernels.spans import LayerKind, Span, blocks_for
 from hotzone.kernels.transfer import upload
 from hotzone.models.decoder import Decoder
 from hotzone.server.cache.managers.base import Copy
@@ -56,7 +57,7 @@ class ModelRunner:
             batch.tokens.index_copy_(0, batch.output_rows[: len(tokens)].long(), tokens.int())
         if layout in self._graphs:
             return self._graphs[layout]()[: own.outputs]
-        outputs = self._outputs_alone(spans) if self.model.has_readers and not all_decode else None
+        outputs = self._outputs_alone(spans) if self.model.shares_kv and not all_decode else None
         return self.model.forward(batch, self.memory, outputs)
 
     def _outputs_alone(self, spans: Sequence[Span]) -> Batch:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotzone.kernels.batch import Span
+from hotzone.kernels.spans import Span
 
 _MEMORY = 0.999  # the weight that a step keeps at each later one
 _STEPS_BETWEEN_FITS = 8
