@@ -48,7 +48,7 @@ class Puppet:
         last_message = text.rpartition("<|im_start|>user")[2].partition("<|im_end|>")[0]
         if self._overflow and self.steps >= 2 and re.search("summar", last_message, re.IGNORECASE):
             self.summaries += 1
-            self._engine.core.context = CONTEXT
+            self._engine.context = CONTEXT
             words = "The notes were read. The copy is still to be made."
         elif not shell:
             words = "Copy a word"  # a title
@@ -59,7 +59,7 @@ class Puppet:
             words = f"Step {self.steps + 1}. \n<tool_call>\n{call}\n</tool_call>"
             self.steps += 1
             if self._overflow and self.steps == 2:  # the next turn will not fit, whatever the client was told
-                self._engine.core.context = len(prompt) + 300
+                self._engine.context = len(prompt) + 300
         else:
             words = "The copy is made."
         return self._engine.tokenizer.encode(words + "<|im_end|>")
@@ -71,13 +71,13 @@ def run(name: str, engine: Engine, scratch: Path, *, overflow: bool) -> bool:
     work.mkdir(parents=True)
     (work / "notes.txt").write_text("heron\n" + "".join(f"{n} {n**3}\n" for n in range(80 * overflow)))
     engine.clear_cache()
-    engine.core.context = CONTEXT
+    engine.context = CONTEXT
 
     chat = Chat(engine)
     chat.observers.append(
         lambda done: puppet.reports.extend([done.report] * bool(done.turn.request.conversation.tools))
     )
-    with Steering(engine.core, puppet.script), in_thread(chat) as url:
+    with Steering(engine, puppet.script), in_thread(chat) as url:
         home.mkdir()
         exports = ""
         # Codex ends a turn that gets the overflow error. It compacts by the usage and the window that it is told.

@@ -17,11 +17,11 @@ from hotzone.compression.folds.catalogue import DEFAULT_FOLDS, FOLDS, SMALL_GRAN
 from hotzone.compression.modes import Mode
 from hotzone.compression.openai_format import read_conversation
 from hotzone.compression.policy import Policy
-from hotzone.compression.records import RecordStore
 from hotzone.models.loading.hub import locate
 from hotzone.models.tokenizer import load_tokenizer
 from hotzone.server.chat.preparation import Preparer
 from hotzone.server.chat.prompt.template import ChatTemplate
+from hotzone.server.chat.sessions.store import SessionStore
 from hotzone.server.chat.types import ChatRequest, Turn
 from hotzone.server.engine.settings import DEFAULT_MODEL
 from hotzone.server.measure.recall import recall
@@ -44,7 +44,7 @@ def savings(title: str, sessions: list[Session], mode: Mode, folds: frozenset[st
     kept, facts, times = 0, 0, []
     for session in sessions:
         preparer, recorded = (
-            Preparer(TEMPLATE, RecordStore(), mode, Policy.of_folds(folds)),
+            Preparer(TEMPLATE, SessionStore(), mode=mode, policy=Policy.of_folds(folds)),
             session.conversation.messages,
         )
         for number, end in enumerate(session.turns(), 1):
@@ -65,7 +65,7 @@ def savings(title: str, sessions: list[Session], mode: Mode, folds: frozenset[st
 
 def long_history(sessions: list[Session]) -> None:
     joined = Session("", [m for session in sessions for m in session.messages if m["role"] != "system"], [])
-    preparer, times = Preparer(TEMPLATE, RecordStore(), Mode.CACHE, Policy()), []
+    preparer, times = Preparer(TEMPLATE, SessionStore(), mode=Mode.CACHE, policy=Policy()), []
     for end in joined.turns():
         turn, seconds = prepared(preparer, joined, end)
         times.append(seconds)
@@ -85,7 +85,9 @@ def large_results() -> None:
         call = {"function": {"name": "bash", "arguments": json.dumps({"command": command})}}
         for rows in (22_000, 220_000):
             messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": (text := make(rows))}]
-            _, seconds = prepared(Preparer(TEMPLATE, RecordStore(), Mode.CACHE, Policy()), Session("", messages, []), 2)
+            _, seconds = prepared(
+                Preparer(TEMPLATE, SessionStore(), mode=Mode.CACHE, policy=Policy()), Session("", messages, []), 2
+            )
             print(f"{len(text) / 1e6:.1f} MB from `{command}`: {seconds:.1f} s")
 
 

@@ -2,23 +2,14 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
-from steering import Steering
+from steering import load_steered
 
 from hotzone.server.cli.main import app
-from hotzone.server.engine import engine
+from hotzone.server.engine import hosts
 
 scripts = json.loads(Path(sys.argv.pop(1)).read_bytes())
-
-
-class SteeredEngine(engine.Engine):
-    def __enter__(self) -> "SteeredEngine":
-        Steering(
-            self.core, lambda prompt: scripts.pop(0) if len(prompt) > 8 else None
-        ).__enter__()  # not the readiness probe
-        return self
-
-
-engine.Engine = SteeredEngine
+hosts.CoreProcess = partial(hosts.CoreProcess, loader=partial(load_steered, scripts))
 app()

@@ -6,49 +6,61 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from weakref import WeakKeyDictionary
 
-import uvicorn
 from torch import Tensor
 
 from hotzone.server.api.access import Access
 from hotzone.server.api.app import create_app
+from hotzone.server.api.connections import HttpServer
 from hotzone.server.chat.service import Chat
-from hotzone.server.engine.core import EngineCore
-from hotzone.server.engine.execution.sampler import Draw
-from hotzone.server.engine.output.request_state import RequestState
+from hotzone.server.engine.engine import Engine
+from hotzone.server.engine.loading import Loaded, load
+from hotzone.server.engine.scheduling.plan import Draw
+from hotzone.server.engine.settings import EngineSettings
 
 
 class Steering:
     """The real sampler still runs, and then its choice is overruled. Nothing else in the engine sees the script."""
 
-    def __init__(self, core: EngineCore, script_for: Callable[[Sequence[int]], list[int] | None]) -> None:
-        self._core, self._script_for, self._sample = core, script_for, core.sample
-        self._scripts: WeakKeyDictionary[RequestState, list[int]] = WeakKeyDictionary()
+    def __init__(self, target: Engine | Loaded, script_for: Callable[[Sequence[int]], list[int] | None]) -> None:
+        """An engine has to have its core on a thread of this process."""
+        self._runner = (target.host.loaded if isinstance(target, Engine) else target).runner
+        self._script_for, self._sample = script_for, self._runner.sample
+        self._scripts: dict[int, list[int]] = {}
 
     def __enter__(self) -> None:
-        self._core.sample = self._steer
+        self._runner.sample = self._steer
 
     def __exit__(self, *_: object) -> None:
-        self._core.sample = self._sample
+        self._runner.sample = self._sample
 
     def _steer(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         tokens = self._sample(logits, draws)
-        for row, (generation, number) in enumerate(draws):
-            if generation not in self._scripts:
-                self._scripts[generation] = self._script_for(generation.request.prompt) or []
-            if number < len(script := self._scripts[generation]):
-                tokens[row] = token = script[number]
-                if generation.mask and not generation.mask[token // 8] >> token % 8 & 1:
-                    raise ValueError(f"the grammar forbids token {number} of the script")
+        for row, draw in enumerate(draws):
+            if draw.sequence not in self._scripts:
+                self._scripts[draw.sequence] = self._script_for(draw.prompt) or []
+            if draw.place < len(script := self._scripts[draw.sequence]):
+                tokens[row] = token = script[draw.place]
+                if draw.mask and not draw.mask[token // 8] >> token % 8 & 1:
+                    raise ValueError(f"the grammar forbids token {draw.place} of the script")
         return tokens
+
+
+def load_steered(scripts: list[list[int]], settings: EngineSettings) -> Loaded:
+    """A loader for a core whose replies are the scripts, in order."""
+    loaded = load(settings)
+    loaded.core.warm_up()
+    loaded.core.warm_up = lambda: None
+    # A very short prompt is only a check that the server is up.
+    Steering(loaded, lambda prompt: scripts.pop(0) if len(prompt) > 8 else None).__enter__()
+    return loaded
 
 
 @contextmanager
 def in_thread(chat: Chat, access: Access | None = None, name: str = "model") -> Iterator[str]:
     """Serves HTTP from this process, and gives the URL."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(create_app(chat, name, access), log_level="warning"))
+        server = HttpServer(create_app(chat, name, access or Access()), chat.engine)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

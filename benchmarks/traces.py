@@ -15,7 +15,8 @@ from hotzone.server.cache.block_pool import BlockPool
 from hotzone.server.cache.hashing import Scope
 from hotzone.server.cache.kv_cache import KVCache
 from hotzone.server.cache.managers.attention import AttentionManager
-from hotzone.server.engine.scheduling.scheduler import Job, Scheduler
+from hotzone.server.engine.scheduling.scheduler import Scheduler
+from hotzone.server.engine.scheduling.sequence import Sequence
 
 BLOCK = 64
 
@@ -34,17 +35,17 @@ def read_prompts(folder: Path) -> list[list[int]]:
 def computed_tokens(prompts: list[list[int]], pool_blocks: int) -> tuple[int, int]:
     """Tokens that were not cached, and last tokens of wholly cached prompts, which are computed for their logits."""
     cache = KVCache([AttentionManager(BlockPool(pool_blocks), BLOCK)], BLOCK)
-    scheduler: Scheduler[Job] = Scheduler(cache, token_budget=8192, max_running=1)
+    scheduler: Scheduler[Sequence] = Scheduler(cache, token_budget=8192, max_running=1)
     computed = repeated = 0
     for blocks in prompts:
-        job = Job(cache.chain(np.repeat(blocks, BLOCK).tolist(), Scope()))
-        repeated += cache.resumable(job.chain, len(job.chain)) == len(job.chain)
-        scheduler.add(job)
-        while job.pending:
-            (chunk,) = scheduler.schedule()
-            scheduler.advance(job, chunk.tokens)
-            computed += chunk.tokens
-        scheduler.remove(job)
+        sequence = Sequence(cache.hashed(np.repeat(blocks, BLOCK).tolist(), Scope()))
+        repeated += cache.resumable(sequence.tokens, len(sequence.tokens)) == len(sequence.tokens)
+        scheduler.add(sequence)
+        while sequence.pending:
+            tokens = scheduler.schedule()[sequence]
+            scheduler.advance(sequence, tokens)
+            computed += tokens
+        scheduler.remove(sequence)
     return computed - repeated, repeated
 
 

@@ -209,7 +209,7 @@ async def growth(scratch: Path) -> bool:
 
     def compressing(command: str, level: Level, text: str) -> None:
         call, shown = ToolCall("", "bash", json.dumps({"command": command})), Shown()
-        shown.add(Message("tool", text), call, None)
+        shown.add(Message.of("tool", text), call, None)
         assert not compress_result(Result(text, call, level, 2, shown.sources), Policy(added=FOLDS), len).failed
 
     def parsing(sign: str, text: str) -> None:

@@ -4,18 +4,22 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 Tool: TypeAlias = dict[str, Any]
 """A definition in OpenAI's form: `{"type": "function", "function": {"name": ..., ...}}`."""
 
 MAX_NESTING = 100
+MAX_CONTAINERS = 200_000
+MAX_VALUES = 2_000_000
 _TOO_DEEP = f"the JSON is nested more than {MAX_NESTING} levels deep"
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 
 
 class ConversationError(ValueError):
@@ -24,11 +28,14 @@ class ConversationError(ValueError):
 
 def parse_json(text: str) -> Any:
     """A client that cuts a tool result can leave half an emoji, which no tokenizer takes. It becomes U+FFFD."""
+    containers = text.count("[") + text.count("{")
+    if containers > MAX_CONTAINERS or text.count(",") > MAX_VALUES:
+        _refuse_too_many_values(text)
     try:
         value = json.loads(text)
     except RecursionError:
         raise ConversationError(_TOO_DEEP) from None
-    level = [value] if text.count("[") + text.count("{") > MAX_NESTING else []
+    level = [value] if containers > MAX_NESTING else []
     for _ in range(MAX_NESTING):
         inner = (
             item
@@ -39,11 +46,28 @@ def parse_json(text: str) -> Any:
             break
     else:
         raise ConversationError(_TOO_DEEP)
-    if not _SURROGATE_ESCAPE.search(text):
-        return value
-    return json.loads(
-        json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    )
+    return _with_whole_characters(value) if _SURROGATE_ESCAPE.search(text) else value
+
+
+def _refuse_too_many_values(text: str) -> None:
+    """A few bytes of JSON can make a hundred bytes of objects, so they are counted before any is made."""
+    strings = containers = values = position = 0
+    for string in _STRING.finditer(text + ' ""'):
+        containers += text.count("[", position, string.start()) + text.count("{", position, string.start())
+        values += text.count(",", position, string.start())
+        strings, position = strings + 1, string.end()
+        if containers > MAX_CONTAINERS or values > MAX_VALUES or strings > 2 * MAX_VALUES:
+            raise ConversationError(
+                f"the JSON has more than {MAX_CONTAINERS:,} objects and arrays, or {MAX_VALUES:,} values"
+            )
+
+
+def _with_whole_characters(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_with_whole_characters(key): _with_whole_characters(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_whole_characters(item) for item in value]
+    return _SURROGATE.sub("\ufffd", value) if isinstance(value, str) and not value.isascii() else value
 
 
 def digest(*fields: str | bytes) -> bytes:
@@ -78,16 +102,48 @@ class ToolCall:
         return digest(self.name, json.dumps(self.values, sort_keys=True))
 
 
+class TextPart(NamedTuple):
+    text: str
+
+
+class MediaPart(NamedTuple):
+    """An image, a sound, a file or anything else that is not text."""
+
+    type: str
+    """As the client named it."""
+    place: str
+    """Where it stands in the request, for an error to name."""
+
+
+ContentPart: TypeAlias = TextPart | MediaPart
+
+
 @dataclass(frozen=True)
 class Message:
     role: Role
-    content: str = ""
+    parts: tuple[ContentPart, ...] = ()
     reasoning: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     name: str | None = None
     index: int | None = field(default=None, compare=False)
     """Where it stands in the request's own array."""
+    cache_marks: frozenset[int] = field(default=frozenset(), compare=False)
+    """For how many seconds the client's `cache_control` marks ask that the prompt up to here be kept."""
+
+    @classmethod
+    def of(cls, role: Role, text: str, **fields: Any) -> Self:
+        """A message of plain text."""
+        return cls(role, (TextPart(text),) if text else (), **fields)
+
+    def with_text(self, text: str) -> Self:
+        """The same message, with this in place of all its text."""
+        return replace(self, parts=(TextPart(text), *(part for part in self.parts if isinstance(part, MediaPart))))
+
+    @cached_property
+    def content(self) -> str:
+        """Its text, with each part starting a new line."""
+        return "\n".join([part.text for part in self.parts if isinstance(part, TextPart)])
 
     @property
     def size(self) -> int:
@@ -107,6 +163,13 @@ class Message:
 class Conversation:
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
+
+    def require_text(self) -> None:
+        """Raises ConversationError at the first part that a text model cannot take."""
+        for part in (part for message in self.messages for part in message.parts if isinstance(part, MediaPart)):
+            raise ConversationError(
+                f"{part.place} has the type {part.type[:100]!r}: only text is supported, not images, audio or files"
+            )
 
 
 def with_calls(messages: Sequence[Message]) -> Iterator[tuple[Message, ToolCall | None]]:

@@ -8,9 +8,12 @@ from hotzone.compression.classify import origin_of
 from hotzone.compression.conversation import Conversation, Message, ToolCall, digest, with_calls
 from hotzone.compression.elisions.choice import Level
 from hotzone.compression.folds.sources import Sources
+from hotzone.compression.memos import Memos
+from hotzone.compression.pacing import checkpoint
 from hotzone.compression.pipeline import Form, Result, TokenCounter, compress_result, open_result
 from hotzone.compression.policy import Policy
-from hotzone.compression.records import Records
+
+_UNCHANGED = Form("")
 
 
 class Compressed(NamedTuple):
@@ -47,6 +50,7 @@ class Shown:
 
     def sources(self) -> Sources:
         for message, call, refers in self._pending:
+            checkpoint()
             if message.role == "tool":
                 output, _, origin = open_result(message.content, call)
                 self._sources.add_result(origin, output, refers=refers)
@@ -57,31 +61,36 @@ class Shown:
 
 
 def compress_to_levels(
-    conversation: Conversation, levels: Sequence[int], *, policy: Policy, records: Records, count: TokenCounter
+    conversation: Conversation, levels: Sequence[int], *, policy: Policy, memos: Memos, count: TokenCounter
 ) -> Compressed:
     messages, failures = [], 0
     forms: dict[int, Form] = {}
     shown, name = Shown(), b""
-    last_result: dict[bytes, tuple[int, Form]] = {}  # by the call's meaning, with the result's number
+    last_result: dict[bytes, tuple[int, Form]] = {}  # by the call's content hash, with the result's number
     for index, ((message, call), level) in enumerate(zip(with_calls(conversation.messages), levels, strict=True)):
         if message.role == "tool":
             if (call.name if call else message.name) in policy.kept_tools:
                 level = Level.AS_SENT
             name = digest(name, message.content_hash, call.content_hash if call else b"", bytes([level]))
             number = len(forms) + 1
-            form: Form | None = records.get("form", name)
-            if form is None:
+            # Most results stay as sent, and for those the memo holds no second copy of the text.
+            form: Form | None = memos.get("form", name)
+            if form is _UNCHANGED:
+                form = Form(message.content)
+            elif form is None:
+                checkpoint()
                 result = Result(message.content, call, Level(level), number, shown.sources)
                 if call and call.content_hash in last_result and _insists(result, *last_result[call.content_hash]):
                     result = result._replace(level=min(result.level, Level.FOLDED), sources=None)
                 form = compress_result(result, policy, count)
                 failures += form.failed
-                records.put("form", name, value=form, size=form.size)
+                memo = form if form.saved else _UNCHANGED
+                memos.put("form", name, value=memo, size=memo.size)
             forms[index] = form
             if call:
                 last_result[call.content_hash] = number, form
             if form.text != message.content:
-                message = replace(message, content=form.text)
+                message = message.with_text(form.text)
         elif message.role != "system":
             name = digest(name, message.content_hash)
         messages.append(message)

@@ -5,11 +5,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
+from hotzone.compression.conversation import Conversation, Message, TextPart
+from hotzone.compression.memos import MemoStore
 from hotzone.compression.modes import Mode
-from hotzone.compression.openai_format import is_text, read_conversation, read_part
+from hotzone.compression.openai_format import read_conversation
 from hotzone.compression.pipeline import TokenCounter
 from hotzone.compression.policy import OwnCompressor, Policy
-from hotzone.compression.records import RecordStore
 from hotzone.compression.session import Cache, Plan, SessionEngine
 
 _ROUGH_TOKEN = re.compile(r" ?[A-Za-z]{1,8}|\d{1,2}|\s{1,16}|[^\w\s]{1,2}|.", re.DOTALL)
@@ -34,7 +35,9 @@ class Compressor:
         """`folds` names all the folds to use, in place of the default ones."""
         policy = Policy() if folds is None else Policy.of_folds(folds)
         self._engine = SessionEngine(count_tokens, replace(policy, compressor=compressor, kept_tools=set(keep_tools)))
-        self._records = RecordStore().of()
+        self._memos = MemoStore().of()
+        self._levels = MemoStore().of()
+        """These cannot be made again, so memos must not push them out."""
         self.failures = 0
         """How many results were left as sent because a compressor raised an error, which was logged."""
 
@@ -43,13 +46,12 @@ class Compressor:
     ) -> list[dict[str, Any]]:
         """A new list, in which only the text of tool results differs."""
         plan = self._plan(messages, mode, cache)
-        self._engine.finalize(plan, self._records)
+        for name, length in plan.new_prefixes.items():  # They all share one copy of the levels.
+            self._levels.put(name, value=plan.compressed.levels, size=length if name is plan.prefixes[-1] else 0)
         self.failures += plan.compressed.failures
         forms = plan.compressed.forms
         return [
-            {**message, "content": _with_text(message["content"], forms[index].text)}
-            if index in forms and forms[index].saved
-            else dict(message)
+            _with_text(message, forms[index].text) if index in forms and forms[index].saved else dict(message)
             for index, message in enumerate(messages)
         ]
 
@@ -61,31 +63,32 @@ class Compressor:
         return text
 
     def _plan(self, messages: Sequence[dict[str, Any]], mode: str, cache: Cache | None) -> Plan:
-        conversation = read_conversation([_compressible(message) for message in messages])
-        return self._engine.plan(conversation, Mode(mode), self._records, cache)
+        conversation = Conversation(tuple(map(_compressible, read_conversation(list(messages)).messages)))
+        return self._engine.plan(conversation, Mode(mode), hot_levels=self._hot_levels, memos=self._memos, cache=cache)
+
+    def _hot_levels(self, prefixes: Sequence[bytes]) -> bytes:
+        return next((seen[:n] for n in reversed(range(len(prefixes))) if (seen := self._levels.get(prefixes[n]))), b"")
 
 
-def _compressible(message: Any) -> Any:
-    """The message with just the text that compression sees: of a tool result in parts, that is the longest part."""
-    if not (isinstance(message, dict) and isinstance(parts := message.get("content"), list)):
+def _compressible(message: Message) -> Message:
+    """Of a tool result in several parts, compression sees only the longest text."""
+    texts = [part for part in message.parts if isinstance(part, TextPart)]
+    if message.role != "tool" or len(texts) < 2:
         return message
-    texts = [part for part in parts if is_text(part)]
-    return {**message, "content": [parts[_longest_text(parts)]] if texts and message.get("role") == "tool" else texts}
+    return replace(message, parts=(max(texts, key=lambda part: len(part.text)),))
 
 
-def _longest_text(parts: list[Any]) -> int:
-    return max(
-        (index for index, part in enumerate(parts) if is_text(part)),
-        key=lambda index: len(read_part(parts[index], "content")),
-    )
-
-
-def _with_text(content: str | list[Any], text: str) -> str | list[Any]:
+def _with_text(message: dict[str, Any], text: str) -> dict[str, Any]:
+    """The message as it was sent, with this in place of its longest text."""
+    content = message["content"]
     if isinstance(content, str):
-        return text
-    index = _longest_text(content)
+        return {**message, "content": text}
+    sizes = [
+        len(part.text) if isinstance(part, TextPart) else -1 for part in read_conversation([message]).messages[0].parts
+    ]
+    index = sizes.index(max(sizes))
     part = text if isinstance(content[index], str) else {**content[index], "text": text}
-    return [*content[:index], part, *content[index + 1 :]]
+    return {**message, "content": [*content[:index], part, *content[index + 1 :]]}
 
 
 def compress(

@@ -1,15 +1,37 @@
 """Conversations in OpenAI's chat format, as requests and recorded sessions hold them."""
 
 import json
+import re
+import reprlib
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from hotzone.compression.conversation import Conversation, ConversationError, Message, Role, Tool, ToolCall
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    GetCoreSchemaHandler,
+    ModelWrapValidatorHandler,
+    ValidationError,
+    model_validator,
+)
 
-T = TypeVar("T")
+from hotzone.compression.conversation import (
+    ContentPart,
+    Conversation,
+    ConversationError,
+    MediaPart,
+    Message,
+    Role,
+    TextPart,
+    Tool,
+    ToolCall,
+)
 
-_ROLES: dict[str, Role] = {
+Json: TypeAlias = dict[str, Any]
+WireRole: TypeAlias = Literal["system", "developer", "user", "assistant", "tool", "function"]
+ROLES: dict[WireRole, Role] = {
     "system": "system",
     "developer": "system",
     "user": "user",
@@ -17,69 +39,193 @@ _ROLES: dict[str, Role] = {
     "tool": "tool",
     "function": "tool",
 }
-_TEXT_FIELDS = dict.fromkeys(["text", "input_text", "output_text", "reasoning_text", "summary_text"], "text") | {
-    "refusal": "refusal"
+_TEXT_TYPES = "text", "input_text", "output_text", "reasoning_text", "summary_text"
+_EXPECTED = {
+    "string_type": "a string",
+    "list_type": "an array",
+    "dict_type": "an object",
+    "model_type": "an object",
+    "model_attributes_type": "an object",
 }
-_JSON_NAMES: dict[type, str] = {str: "a string", list: "an array", dict: "an object"}
+_FIELD_NAME = re.compile(r"(?!(?:str|int)$)[a-z_\d]+")
 
 
-def expect(value: object, kind: type[T], place: str) -> T:
-    if not isinstance(value, kind):
-        raise ConversationError(f"{place} must be {_JSON_NAMES[kind]}")
-    return value
+def _failing_fast(schema: Any) -> Any:
+    """Makes each array and map stop at its first wrong item. A million errors would take gigabytes."""
+    if isinstance(schema, dict) and schema.get("type") in ("list", "dict"):
+        schema["fail_fast"] = True
+    for inner in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list | tuple) else ():
+        _failing_fast(inner)
+    return schema
 
 
-def optional_text(item: Mapping[str, Any], key: str, place: str) -> str | None:
-    return None if item.get(key) is None else expect(item[key], str, f"{place}.{key}")
+class Wire(BaseModel):
+    """Something that a client sends. Clients add fields of their own, and those are passed over."""
+
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler) -> Any:
+        return _failing_fast(handler(source))
 
 
-def read_conversation(messages: object, tools: object = None) -> Conversation:
-    items = enumerate(expect(messages, list, "messages"))
-    return Conversation(tuple(_message(item, index) for index, item in items), read_tools(tools))
+class Verbatim(Wire):
+    """It also keeps the object as it came, with every field and in the client's order."""
+
+    _sent: Json
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep(cls, value: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        model = handler(value)
+        model._sent = value
+        return model
+
+    @property
+    def sent(self) -> Json:
+        return self._sent
 
 
-def read_tools(items: object) -> tuple[Tool, ...]:
-    tools = tuple(_tool(item, f"tools[{index}]") for index, item in enumerate(expect(items or [], list, "tools")))
-    names = Counter(tool["function"]["name"] for tool in tools)
-    if repeated := next((name for name, count in names.items() if count > 1), None):
-        raise ConversationError(f"two tools are named {repeated!r}")
+class CacheControl(Wire):
+    ttl: str | None = None
+
+
+class Markable(Wire):
+    """It may carry a mark that asks for the prompt up to here to be kept."""
+
+    cache_control: CacheControl | None = None
+
+
+def cache_marks(items: Iterable[Markable]) -> frozenset[int]:
+    """The seconds that the items' marks ask for."""
+    return frozenset(3600 if item.cache_control.ttl == "1h" else 300 for item in items if item.cache_control)
+
+
+class WirePart(Markable):
+    type: Literal["text", "refusal"] | str | None = None
+    text: str | None = None
+    refusal: str | None = None
+
+    def read(self, place: str) -> ContentPart:
+        kind = self.type or "text"
+        if kind != "refusal" and kind not in _TEXT_TYPES:
+            return MediaPart(kind, place)
+        field, text = ("refusal", self.refusal) if kind == "refusal" else ("text", self.text)
+        if text is None:
+            raise ConversationError(f"{place}.{field} must be a string")
+        return TextPart(text)
+
+
+def as_parts(content: object) -> object:
+    """Content may be null, a string, or an array in which a string stands for a part with that text."""
+    if content is None or isinstance(content, str):
+        return [{"text": content}] if content else []
+    if not isinstance(content, list):
+        raise ValueError("must be a string or an array of parts")
+    return [{"text": part} if isinstance(part, str) else part for part in content]
+
+
+Content: TypeAlias = Annotated[
+    list[WirePart], BeforeValidator(as_parts, json_schema_input_type=str | list[WirePart | str] | None)
+]
+
+
+def read_parts(content: Sequence[WirePart], place: str) -> tuple[ContentPart, ...]:
+    return tuple(part.read(f"{place}[{index}]") for index, part in enumerate(content))
+
+
+class WireFunctionCall(Wire):
+    name: str
+    arguments: Any = None
+
+
+class WireCall(Wire):
+    id: str | None = None
+    function: WireFunctionCall
+
+    def read(self) -> ToolCall:
+        arguments = self.function.arguments or "{}"
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        return ToolCall(self.id or "", self.function.name, text)
+
+
+class WireMessage(Markable):
+    role: WireRole
+    content: Content = []
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[WireCall] | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
+
+    def read(self, index: int) -> Message:
+        return Message(
+            role=ROLES[self.role],
+            parts=read_parts(self.content, f"messages[{index}].content"),
+            reasoning=self.reasoning_content or self.reasoning or None,
+            tool_calls=tuple(call.read() for call in self.tool_calls or ()),
+            tool_call_id=self.tool_call_id,
+            name=self.name,
+            index=index,
+            cache_marks=cache_marks([self, *self.content]),
+        )
+
+
+class WireFunction(Wire):
+    name: str
+    parameters: Json | None = None
+
+
+class WireTool(Verbatim, Markable):
+    function: WireFunction
+
+    def read(self) -> Tool:
+        return {key: value for key, value in self.sent.items() if key != "cache_control"}
+
+
+class WireConversation(Wire):
+    messages: list[WireMessage]
+    tools: list[WireTool] | None = None
+
+    def conversation(self) -> Conversation:
+        messages = tuple(message.read(index) for index, message in enumerate(self.messages))
+        return Conversation(messages, distinct_tools(tool.read() for tool in self.tools or ()))
+
+
+def distinct_tools(definitions: Iterable[Tool]) -> tuple[Tool, ...]:
+    tools = tuple(definitions)
+    for name, count in Counter(tool["function"]["name"] for tool in tools).items():
+        if count > 1:
+            raise ConversationError(f"two tools are named {name!r}")
     return tools
 
 
-def read_role(item: Mapping[str, Any], place: str) -> Role:
-    role = expect(item.get("role"), str, f"{place}.role")
-    if role not in _ROLES:
-        raise ConversationError(f"{place}.role is {role!r}, but must be one of {', '.join(_ROLES)}")
-    return _ROLES[role]
+def read_conversation(messages: object, tools: object = None) -> Conversation:
+    try:
+        return WireConversation.model_validate({"messages": messages, "tools": tools or None}).conversation()
+    except ValidationError as error:
+        raise ConversationError(describe(error.errors()[0])) from None
 
 
-def read_text(content: object, place: str) -> str:
-    """Content that is null, a string or a list of parts."""
-    if content is None or isinstance(content, str):
-        return content or ""
-    if not isinstance(content, list):
-        raise ConversationError(f"{place} must be a string or an array of parts")
-    return "\n".join(read_part(part, f"{place}[{index}]") for index, part in enumerate(content))
+def describe(problem: Mapping[str, Any]) -> str:
+    """One of pydantic's errors, with its place written as in JavaScript and without the names of our types."""
+    steps = (
+        f"[{step}]" if isinstance(step, int) else f".{step}"
+        for step in problem["loc"]
+        if isinstance(step, int) or _FIELD_NAME.fullmatch(step)
+    )
+    place = "".join(steps).removeprefix(".body").removeprefix(".") or "the body"
+    match problem["type"]:
+        case "literal_error":
+            return f"{place} is {reprlib.repr(problem['input'])}, but must be {problem['ctx']['expected']}"
+        case "value_error":
+            return f"{place} {problem['ctx']['error']}"
+        case kind if kind in _EXPECTED:
+            return f"{place} must be {_EXPECTED[kind]}"
+    return f"{place}: {problem['msg']}"
 
 
-def is_text(part: object) -> bool:
-    """Whether a content part has its words in `text`, unlike an image, a sound or a file."""
-    if isinstance(part, dict):
-        return _TEXT_FIELDS.get(str(part.get("type") or "text")) == "text"
-    return isinstance(part, str)
-
-
-def read_part(part: object, place: str) -> str:
-    if isinstance(part, str):
-        return part
-    fields = expect(part, dict, place)
-    kind = optional_text(fields, "type", place) or "text"
-    if kind not in _TEXT_FIELDS:
-        raise ConversationError(f"{place} has the type {kind!r}: only text is supported, not images, audio or files")
-    return expect(fields.get(_TEXT_FIELDS[kind]), str, f"{place}.{_TEXT_FIELDS[kind]}")
-
-
-def write_message(message: Message) -> dict[str, Any]:
+def write_message(message: Message) -> Json:
     optional = {
         "reasoning_content": message.reasoning,
         "tool_calls": [write_call(call) for call in message.tool_calls],
@@ -89,39 +235,5 @@ def write_message(message: Message) -> dict[str, Any]:
     return {"role": message.role, "content": message.content} | {key: value for key, value in optional.items() if value}
 
 
-def write_call(call: ToolCall) -> dict[str, Any]:
+def write_call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-
-
-def _message(item: object, index: int) -> Message:
-    place = f"messages[{index}]"
-    fields = expect(item, dict, place)
-    calls = expect(fields.get("tool_calls") or [], list, f"{place}.tool_calls")
-    return Message(
-        read_role(fields, place),
-        read_text(fields.get("content"), f"{place}.content"),
-        optional_text(fields, "reasoning_content", place) or optional_text(fields, "reasoning", place) or None,
-        tuple(_call(call, f"{place}.tool_calls[{number}]") for number, call in enumerate(calls)),
-        optional_text(fields, "tool_call_id", place),
-        optional_text(fields, "name", place),
-        index,
-    )
-
-
-def _call(item: object, place: str) -> ToolCall:
-    fields = expect(item, dict, place)
-    function = expect(fields.get("function"), dict, f"{place}.function")
-    arguments = function.get("arguments") or "{}"
-    return ToolCall(
-        optional_text(fields, "id", place) or "",
-        expect(function.get("name"), str, f"{place}.function.name"),
-        arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False),
-    )
-
-
-def _tool(item: object, place: str) -> Tool:
-    tool = expect(item, dict, place)
-    function = expect(tool.get("function"), dict, f"{place}.function")
-    expect(function.get("name"), str, f"{place}.function.name")
-    expect(function.get("parameters") or {}, dict, f"{place}.function.parameters")
-    return {key: value for key, value in tool.items() if key != "cache_control"}

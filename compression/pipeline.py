@@ -13,6 +13,7 @@ from hotzone.compression.folds.catalogue import AFTER_ELISION, BEFORE_ELISION
 from hotzone.compression.folds.fold import Context, Fold, Lines
 from hotzone.compression.folds.references import REREADS, RERUNS
 from hotzone.compression.folds.sources import Sources
+from hotzone.compression.pacing import checkpoint
 from hotzone.compression.policy import Policy
 from hotzone.compression.text.wrapper import Wrapper, unwrap
 
@@ -70,7 +71,7 @@ def compress_result(result: Result, policy: Policy, count: TokenCounter) -> Form
     try:
         form = _compress(result, policy, count)
         saved = 0 if form.text == text else count(text) - count(form.text)
-    except Exception:  # whatever went wrong, the request can still be served
+    except (Exception, SystemExit):  # Whatever went wrong, the request can still be served.
         log.exception("A compressor failed, so a tool result is left as sent")
         return Form(text, failed=True)
     return form._replace(saved=saved) if saved > 0 else Form(text)
@@ -87,14 +88,17 @@ def _sampled(count: TokenCounter, text: str) -> int:
 
 def _compress(result: Result, policy: Policy, count: TokenCounter) -> Form:
     def pays(old: Lines, new: Lines) -> bool:
+        checkpoint()
         before, after = "\n".join(old), "\n".join(new)
         return before != after and (len(before) > 4 * len(after) or count(after) < count(before))
 
     def fold_with(folds: Iterable[Fold], lines: Lines) -> Lines:
         for fold in folds:
             if fold.name in policy.folds and origin.kind in fold.kinds:
+                checkpoint()
                 folded = fold.apply(lines, context)
                 for layout in fold.layouts if folded != lines else ():
+                    checkpoint()
                     if fold.invert is None or fold.invert(folded, context, layout) == lines:
                         lines, used[fold.name] = folded, layout
                         break

@@ -8,15 +8,15 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from hotzone.compression.conversation import Conversation, Message, ToolCall, prefix_digests, with_calls
 from hotzone.compression.elisions.choice import Level
 from hotzone.compression.forms import Compressed, compress_to_levels
+from hotzone.compression.memos import Memos
 from hotzone.compression.modes import Mode
 from hotzone.compression.pipeline import TokenCounter, open_result
 from hotzone.compression.policy import Policy
-from hotzone.compression.records import Records
 from hotzone.compression.text.lines import without_gutter
 
 _FRESH_REPLIES = 3  # a result is stale once the agent has answered this often since
@@ -55,10 +55,23 @@ class Plan:
     hot_messages: int
     resident: int | None
     """If history was rewritten: how many tokens would have been reused without that."""
-    names: list[bytes]
+    prefixes: list[bytes]
+    """Entry n is the hash of the first n messages."""
+
+    @property
+    def new_prefixes(self) -> dict[bytes, int]:
+        """Those under which its levels are to be remembered, each with its length. So each branch keeps its own."""
+        first = min(self.hot_messages + 1, len(self.prefixes) - 1)
+        return {name: length for length, name in enumerate(self.prefixes[first:], first)}
+
+
+HotLevels: TypeAlias = Callable[[Sequence[bytes]], bytes]
+"""From a conversation's prefixes to the levels of the longest that the model has been given."""
 
 
 class SessionEngine:
+    """Chooses each message's level, and makes the forms. Its caller remembers the levels between turns."""
+
     def __init__(self, count: TokenCounter, policy: Policy) -> None:
         self._count, self._policy = count, policy
 
@@ -66,9 +79,10 @@ class SessionEngine:
         self,
         conversation: Conversation,
         mode: Mode,
-        records: Records,
-        cache: Cache | None = None,
         *,
+        hot_levels: HotLevels,
+        memos: Memos,
+        cache: Cache | None = None,
         may_elide: bool = True,
     ) -> Plan:
         """Prepare and process one turn. With no `cache` to ask, `auto` takes the hot zone to be resident.
@@ -76,11 +90,11 @@ class SessionEngine:
         Without `may_elide`, what is already elided stays so, and nothing is added to it.
         """
         messages = conversation.messages
-        names = prefix_digests(message.content_hash for message in messages)
-        hot = next((seen[:n] for n in reversed(range(len(names))) if (seen := records.get("levels", names[n]))), b"")
+        prefixes = prefix_digests(message.content_hash for message in messages)
+        hot = hot_levels(prefixes)
 
         def build(levels: bytes) -> Compressed:
-            return compress_to_levels(conversation, levels, policy=self._policy, records=records, count=self._count)
+            return compress_to_levels(conversation, levels, policy=self._policy, memos=memos, count=self._count)
 
         live = Level.AS_SENT if mode is Mode.OFF else Level.TRIMMED if mode.elides and may_elide else Level.FOLDED
         fresh = bytes(live if message.role == "tool" else Level.AS_SENT for message in messages)
@@ -90,18 +104,12 @@ class SessionEngine:
                 chosen = max(chosen, build(deepest), key=lambda compressed: compressed.saved)
             elif cache:
                 chosen, resident = _cheapest(chosen, deepest, build, cache)
-        return Plan(chosen, len(hot), resident, names)
-
-    def finalize(self, plan: Plan, records: Records) -> None:
-        """Remember the levels that the model was given. Each branch keeps its own, under its last message."""
-        levels = plan.compressed.levels
-        for name in plan.names[min(plan.hot_messages + 1, len(levels)) :]:
-            records.put("levels", name, value=levels, size=len(levels) if name is plan.names[-1] else 0)
+        return Plan(chosen, len(hot), resident, prefixes)
 
 
 def _deepest_levels(messages: Sequence[Message]) -> bytes:
     levels, replies_since = [], 0
-    later_results: dict[bytes, str] = {}  # by the meaning of their call
+    later_results: dict[bytes, str] = {}  # by the content hash of their call
     for message, call in reversed(list(with_calls(messages))):
         replies_since += message.role == "assistant"
         if message.role != "tool":

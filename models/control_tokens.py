@@ -8,17 +8,17 @@ to a tokenizer that knows no markers.
 import re
 import secrets
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 from transformers import PreTrainedTokenizerFast
 
-from hotzone.server.engine.request import ContextOverflowError
+from hotzone.models.tokenizer import encode_in_pieces
 
 # Digits come through any template filter unchanged: tojson, upper, repr.
 _SECRET = f"7{secrets.randbelow(10**24):024}3"
-_PIECE = 2**16  # characters
 _HTML_TAG = re.compile(
     "</?(?:a|b|blockquote|body|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|s|span|strong|su[bp]"
     "|table|tbody|td|tfoot|th|thead|tr|u|ul)>"
@@ -52,6 +52,8 @@ def unescape(text: str) -> str:
 
 
 class ControlTokens:
+    """A vocabulary's control tokens, such as `<|im_end|>`. A marker is the text that spells one."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
         added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
         self._added = {token.content: token for token in added.values() if _is_marker(token)}
@@ -83,6 +85,10 @@ class ControlTokens:
             return text
         return _SECRET.join(text[start:stop] for start, stop in zip([0, *cuts], [*cuts, None], strict=True))
 
+    def growth(self, text: str) -> int:
+        """About how many characters escaping would add."""
+        return len(_SECRET) * sum(1 for _ in self.pattern.finditer(text))
+
     def escape_json(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {self._escape_key(key): self.escape_json(item) for key, item in value.items()}
@@ -113,27 +119,23 @@ class ControlTokens:
                 tokens.append(self.ids[parts[index + 1]])
         return tokens
 
-    def encode_text(self, text: str, first: bool = False) -> list[int]:
-        """Ordinary tokens only, whatever the text spells."""
-        source = unescape(text) if first else _SECRET + unescape(text)
+    def encode_text(self, text: str, first: bool = False) -> "array[int]":
+        """Ordinary tokens only, whatever the text spells. `first` says that it starts the prompt."""
+        return array("I", chain.from_iterable(self.pieces(text, first)))
+
+    def pieces(self, text: str, first: bool = False) -> Iterator[list[int]]:
+        """The same tokens, a bounded number at a time."""
+        return encode_in_pieces(unescape(text), lambda piece, leading: self._encode_piece(piece, first and leading))
+
+    def _encode_piece(self, text: str, first: bool) -> list[int]:
+        source = text if first else _SECRET + text
         tokens = self._plain.encode_batch_fast([source], add_special_tokens=False)[0].ids[not first :]
         if self._forbidden.isdisjoint(tokens):
             return tokens
         return [part for token in tokens for part in (self._spell_out(token) if token in self._forbidden else [token])]
 
     def count(self, text: str) -> int:
-        return len(self.encode_text(text))
-
-    def refuse_far_too_long(self, text: str, context: int) -> None:
-        """Counts piece by piece, and raises as soon as a lower bound is past the context."""
-        if len(text) < 8 * context + _PIECE:
-            return
-        tokens = 0
-        for start in range(0, len(text), _PIECE):
-            # Markers count for nothing here, and a cut may have split a few tokens.
-            tokens += max(0, self.count(self.pattern.sub("", text[start : start + _PIECE])) * 9 // 10 - 32)
-            if tokens >= context:
-                raise ContextOverflowError(tokens, context - 1, exact=False)
+        return sum(map(len, self.pieces(text)))
 
     def _spell_out(self, marker: int) -> list[int]:
         """For vocabularies whose merges can reach a marker."""

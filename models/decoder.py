@@ -19,7 +19,6 @@ class Decoder:
 
     def __init__(self, build: Builder, *, progress: bool = False) -> None:
         self.config, self.kernels = config, kernels = build.config, build.kernels
-        self.identity = ""
         self.tiling = tiling_of(config, kernels)
         self.states = states_of(config, kernels.dtype)
         self.shares_kv = not config.layers[-1].stores

@@ -79,7 +79,7 @@ def say(quick_engine):
             script.append([token for piece in pieces for token in encode(piece)])
 
     quick_engine.clear_cache()
-    with Steering(quick_engine.core, lambda prompt: script.pop(0) if script else None):
+    with Steering(quick_engine, lambda prompt: script.pop(0) if script else None):
         yield queue
     assert not script
 

@@ -22,6 +22,7 @@ from hotzone.compression import compress
 from hotzone.compression.openai_format import read_conversation
 from hotzone.server.chat.types import ChatRequest
 from hotzone.server.engine.request import Request, Sampling
+from hotzone.server.testing import driver
 from hotzone.server.testing.tiny_models import save_random_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -85,14 +86,8 @@ def generate(engine, prompt, **sampling):
     return joined(engine.generate(Request(prompt, Sampling(**sampling))))
 
 
-def generate_together(core, requests):
-    """All arrive before the first step, so the batches are the same on every run."""
-    outputs = [[] for _ in requests]
-    for request, own in zip(requests, outputs, strict=True):
-        core.add(request, own.append)
-    while core.scheduler.busy:
-        core.step()
-    return [joined(own) for own in outputs]
+def generate_together(loaded, requests):
+    return driver.generate_together(loaded.core, requests)
 
 
 @dataclass

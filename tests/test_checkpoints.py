@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from test_against_transformers import agreed, core_for
+from test_against_transformers import agreed, load_model
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from hotzone.kernels.quantized import Quantized
@@ -49,7 +49,7 @@ def test_a_quantised_format_matches_its_own_library(tmp_path, source):
 
     plain = copied(source, tmp_path / "plain", quantization_config=None)
     save_file({name: tensor.float() for name, tensor in tensors.items()}, plain / "model.safetensors")
-    agreed(core_for(str(folder)), Oracle(plain), PROMPT)
+    agreed(load_model(str(folder)), Oracle(plain), PROMPT)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_a_quantised_format_matches_its_own_library(tmp_path, source):
 def test_other_quantisations_are_refused_by_name(tmp_path, settings, cause):
     source = next(folder for folder in QUANTIZED if folder.name == "fp8")
     with pytest.raises(ModelError, match=cause):
-        core_for(str(copied(source, tmp_path / "model", quantization_config=settings)))
+        load_model(str(copied(source, tmp_path / "model", quantization_config=settings)))
 
 
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -91,7 +91,7 @@ def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, kind):
     config = AutoConfig.for_model(kind, text_config=tiny_config(family).to_dict(), vision_config=vision)
     folder = save_randomised(AutoModelForImageTextToText.from_config(config), tmp_path)
     assert any("language_model" in name for name in load_file(folder / "model.safetensors"))
-    agreed(core_for(str(folder)), Oracle(folder, loader=AutoModelForImageTextToText), PROMPT)
+    agreed(load_model(str(folder)), Oracle(folder, loader=AutoModelForImageTextToText), PROMPT)
 
 
 @pytest.mark.parametrize("family", TINY_MODELS)
@@ -99,7 +99,7 @@ def test_the_footprint_is_the_checkpoints_and_int8_runs(tiny_model, family):
     folder = Path(tiny_model(family))
     stored = sum(tensor.numel() for tensor in load_file(folder / "model.safetensors").values() if tensor.dim() > 1)
     assert Footprint.of(read_config(folder)).parameters == pytest.approx(stored, rel=0.02)
-    (reply,) = agreed(core_for(str(folder), quantization="int8"), Oracle(folder), PROMPT, tolerance=10)
+    (reply,) = agreed(load_model(str(folder), quantization="int8"), Oracle(folder), PROMPT, tolerance=10)
     assert Oracle(folder).errors(PROMPT, reply.logprobs).median() < 0.2
 
 
@@ -115,4 +115,4 @@ def test_a_model_that_is_too_large_is_refused_from_its_config_alone(tmp_path, mo
     monkeypatch.setattr(memory, "free_bytes", lambda device: gib * 2**30)
     sizes = f"34.7 billion parameters need 64.6 GiB, but cpu has {gib}.0 GiB free"
     with pytest.raises(ModelError, match=f"{sizes}. What would fit: {advice}"):
-        core_for(str(tmp_path), dtype="bfloat16")
+        load_model(str(tmp_path), dtype="bfloat16")

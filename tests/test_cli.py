@@ -54,7 +54,7 @@ def test_the_start_says_what_is_served_and_what_to_try(server):
         "SmolLM2-135M",
         "cpu, in float32",
         "5,824 tokens in 255.9 MiB",
-        f"{server.url}/\n",
+        f"{server.url}/#secret=",
         f"chat --url {server.url}",
     ):
         assert words in said
@@ -78,5 +78,5 @@ def test_a_gated_model_gets_one_line(monkeypatch):
         raise GatedRepoError("gated", response=httpx.Response(401, request=httpx.Request("GET", "http://127.0.0.1")))
 
     monkeypatch.setattr("hotzone.models.loading.hub.snapshot_download", gated)
-    result = run("serve", "owner/model", "--port", "0")
+    result = run("bench", "owner/model")
     assert result.stderr.count("\n") == 1 and "owner/model is gated: accept its licence" in result.stderr

@@ -123,8 +123,10 @@ def test_every_event_fits_the_sdks_types_and_the_last_has_the_report(steered, sa
 @pytest.mark.parametrize(("path", "body", "_"), STREAMS)
 def test_a_long_prefill_is_bridged_with_real_events(steered, quick_engine, monkeypatch, path, body, _):
     monkeypatch.setattr(streaming, "HEARTBEAT_SECONDS", 0.02)
-    forward = quick_engine.core.runner.forward
-    monkeypatch.setattr(quick_engine.core.runner, "forward", lambda *given: time.sleep(0.3) or forward(*given))
+    forward = quick_engine.host.loaded.core.runner.forward
+    monkeypatch.setattr(
+        quick_engine.host.loaded.core.runner, "forward", lambda *given: time.sleep(0.3) or forward(*given)
+    )
     events = frames(steered, path, body | {"max_tokens": 1, "max_output_tokens": 1})
     assert events[2].get("type") in ("ping", "response.in_progress") or events[2]["choices"][0]["delta"] == {}
 

@@ -8,8 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hotzone.server.cache.hashing import Scope
+from hotzone.server.engine.execution.pending_step import DeviceStep
+from hotzone.server.engine.execution.runner import ModelRunner
 from hotzone.server.engine.loading import load
-from hotzone.server.engine.request import Request, Sampling
+from hotzone.server.engine.request import Grammar, Request, Sampling
 from hotzone.server.engine.scheduling.drafting import Drafter
 from hotzone.server.engine.settings import EngineSettings
 from hotzone.server.gpu_check.rig import rerun_in_place
@@ -20,19 +22,7 @@ FEW = dict.fromkeys(b"abc", 7.0)  # so that replies repeat themselves, but not f
 STEM = [*random_tokens(300), *random.Random(0).choices(b"abc", k=60)]
 
 
-class Alternating:
-    """A grammar: never the same token twice."""
-
-    last = 0
-
-    def fork(self):
-        return Alternating()
-
-    def allowed(self):
-        return ((1 << 304) - 1 ^ 1 << self.last).to_bytes(38, "little")
-
-    def accept(self, token):
-        self.last = token
+ALTERNATING = Grammar("start: /(a[bc]|b[ac]|c[ab])*/", frozenset([0]))
 
 
 def requests():
@@ -43,14 +33,14 @@ def requests():
         {"temperature": 0, "frequency_penalty": 0.1, "repetition_penalty": 1.1},
         {"temperature": 0.4, "seed": 3},
     ]
-    grammars = [None] * 4 + [Alternating()]
+    grammars = [None] * 4 + [ALTERNATING]
     return [
         Request([*STEM, n], Sampling(max_tokens=90 - n, logit_bias=FEW, **one), grammar=grammar)
         for n, (one, grammar) in enumerate(zip(settings, grammars, strict=True))
     ]
 
 
-def core_for(model, recorder=None, **settings):
+def load_model(model, recorder=None, **settings):
     settings = {"dtype": "float32", "max_running": 8, "kv_cache_memory": 2**22} | settings
     return load(EngineSettings(model, **settings), None, recorder)
 
@@ -66,40 +56,42 @@ def core_for(model, recorder=None, **settings):
     ids=["drafts", "graphs and overlap", "overlap", "pressure"],
 )
 def test_replies_are_those_of_plain_decoding(tiny_model, settings):
-    plain, fast = core_for(tiny_model(), speculation=False), core_for(tiny_model(), **settings)
+    plain, fast = load_model(tiny_model(), speculation=False), load_model(tiny_model(), **settings)
     expected = [(reply.tokens, reply.text) for reply in generate_together(plain, requests())]
     for count in (5, 3):  # the first three can be overlapped
         assert [(reply.tokens, reply.text) for reply in generate_together(fast, requests()[:count])] == expected[:count]
     if settings.get("speculation", True):
-        assert 0 < fast.counters.accepted_tokens < fast.counters.drafted_tokens
-    assert all(manager.pool.available == manager.pool.size for manager in fast.store.managers.values())
+        assert 0 < fast.core.counters.accepted_tokens < fast.core.counters.drafted_tokens
+    assert all(manager.pool.available == manager.pool.size for manager in fast.core.cache.managers)
 
 
-def test_a_steady_stream_is_launched_before_its_last_step_lands(tiny_model):
-    core, fed = core_for(tiny_model(), speculation=False, overlap=True), []
-    forward = core.runner.forward
-    core.runner.forward = lambda spans, tokens: fed.append(tokens is not None) or forward(spans, tokens)
-    generate_together(core, requests()[:1])
-    assert fed == [False] + [True] * 89
+@pytest.mark.parametrize("logprobs", [None, 2])
+def test_a_steady_streams_steps_are_each_launched_before_the_last_is_waited_for(tiny_model, monkeypatch, logprobs):
+    loaded, order = load_model(tiny_model(), speculation=False, overlap=True), []
+    for owner, name in ((ModelRunner, "launch"), (DeviceStep, "wait")):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given, name=name, real=real: order.append(name) or real(*given))
+    generate_together(loaded, [Request(STEM, Sampling(max_tokens=20, logprobs=logprobs))])
+    assert order == ["launch", *["launch", "wait"] * 19, "wait"]
 
 
 def test_no_rejected_token_is_left_in_the_cache(tiny_model):
-    core = core_for(tiny_model())
+    loaded = load_model(tiny_model())
     (request,) = requests()[1:2]
-    (reply,) = generate_together(core, [request])
+    (reply,) = generate_together(loaded, [request])
     prompt = [*request.prompt, *reply.tokens]
-    (later,) = generate_together(core, [Request(prompt, Sampling(max_tokens=2, logprobs=5))])
-    assert core.counters.accepted_tokens < core.counters.drafted_tokens
+    (later,) = generate_together(loaded, [Request(prompt, Sampling(max_tokens=2, logprobs=5))])
+    assert loaded.core.counters.accepted_tokens < loaded.core.counters.drafted_tokens
     assert later.finish.reused_tokens == len(prompt) - 1
     assert Oracle(tiny_model()).errors(prompt, later.logprobs).max() < 1e-3
 
 
 def test_earlier_replies_are_drafted_from_within_their_scope_only(tiny_model):
-    core, accepted = core_for(tiny_model()), []
+    loaded, accepted = load_model(tiny_model()), []
     for scope in (Scope("a"), Scope("b"), Scope("a")):
-        before = core.counters.accepted_tokens
-        generate_together(core, [Request([1, 2], Sampling(max_tokens=60, temperature=9, seed=1), scope)])
-        accepted.append(core.counters.accepted_tokens - before)
+        before = loaded.core.counters.accepted_tokens
+        generate_together(loaded, [Request([1, 2], Sampling(max_tokens=60, temperature=9, seed=1), scope)])
+        accepted.append(loaded.core.counters.accepted_tokens - before)
     assert max(accepted[:2]) < 5 and accepted[2] > 30
 
 
@@ -125,6 +117,6 @@ def test_drafting_stops_where_guesses_keep_failing_and_shrinks_under_load():
 
 def test_int8_stays_close_to_the_full_weights(tiny_model):
     (reply,) = generate_together(
-        core_for(tiny_model(), quantization="int8"), [Request(STEM, Sampling(max_tokens=20, logprobs=0))]
+        load_model(tiny_model(), quantization="int8"), [Request(STEM, Sampling(max_tokens=20, logprobs=0))]
     )
     assert 1e-4 < Oracle(tiny_model()).errors(STEM, reply.logprobs).mean() < 0.1

@@ -64,8 +64,8 @@ def test_bad_prompts_are_refused(engine, prompt, words):
 def test_salts_share_nothing(engine):
     prompt = random_tokens(90)
     generate(engine, prompt, max_tokens=1)
-    assert engine.cached_tokens(prompt, Scope()) == 90
-    assert engine.cached_tokens(prompt, Scope(salt="other")) == 0
+    assert engine.cached_tokens(prompt, Scope()).result() == 90
+    assert engine.cached_tokens(prompt, Scope(salt="other")).result() == 0
 
 
 def test_leaving_a_stream_cancels_it(engine):
@@ -79,7 +79,7 @@ def test_leaving_a_stream_cancels_it(engine):
 
 def test_a_failed_step_fails_its_request_and_not_the_engine(engine, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(engine.core.runner.model, "logits", lambda hidden: 1 / 0)
+        patch.setattr(engine.host.loaded.runner, "sample", lambda logits, draws: 1 / 0)
         with pytest.raises(EngineError, match="division by zero"):
             generate(engine, random_tokens(90))
     assert generate(engine, random_tokens(90), max_tokens=2).finish.reused_tokens == 0

@@ -19,7 +19,7 @@ from hotzone.server.measure.evaluation.trial import Outcome, Run
 
 
 def said(text):
-    return Message("assistant", text)
+    return Message.of("assistant", text)
 
 
 def called(name, **arguments):

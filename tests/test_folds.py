@@ -15,10 +15,10 @@ from hotzone.compression.conversation import ToolCall, with_calls
 from hotzone.compression.folds.catalogue import DEFAULT_FOLDS, FOLDS
 from hotzone.compression.folds.fold import Context
 from hotzone.compression.forms import Shown, compress_to_levels
+from hotzone.compression.memos import MemoStore
 from hotzone.compression.openai_format import read_conversation
 from hotzone.compression.pipeline import open_result
 from hotzone.compression.policy import Policy
-from hotzone.compression.records import RecordStore
 from hotzone.server.measure.evaluation.scenes import scenes
 from hotzone.server.measure.sessions import SAMPLE, read_sessions
 from support import agent_session, numbered, results, source_file
@@ -36,7 +36,7 @@ def round_trip(messages, folds=INVERTIBLE):
     """Restores each result from the compressed conversation and the layouts alone. Counts the folds that were used."""
     sent, shown, used = read_conversation(messages), Shown(), Counter()
     levels = [1] * len(messages)
-    compressed = compress_to_levels(sent, levels, policy=Policy.of_folds(folds), records=RecordStore().of(), count=size)
+    compressed = compress_to_levels(sent, levels, policy=Policy.of_folds(folds), memos=MemoStore().of(), count=size)
     assert not compressed.failures
     for index, (message, call) in enumerate(with_calls(compressed.conversation.messages)):
         text = message.content

@@ -67,7 +67,7 @@ def test_no_compressor_fails(parts, command, level):
     text, shown = "".join(part * times for part, times in parts), Shown()
     call = ToolCall("", "bash", json.dumps({"command": command}))
     shown.add(Message("assistant", tool_calls=(call,)), None, None)
-    shown.add(Message("tool", text[len(text) // 3 :]), call, None)
+    shown.add(Message.of("tool", text[len(text) // 3 :]), call, None)
     form = compress_result(Result(text, call, level, 2, shown.sources), Policy(added=FOLDS), rough_count)
     assert not form.failed and rough_count(form.text) <= rough_count(text)
 

@@ -41,7 +41,7 @@ class Agent:
         if self.messages[-1]["role"] == "tool":
             text = text.removeprefix("<|channel>thought\n")
         script = self.chat.engine.tokenizer.encode(text)
-        with Steering(self.chat.engine.core, lambda prompt: script):
+        with Steering(self.chat.engine, lambda prompt: script):
             reply, _, report, turn = reply_to(self.chat, self.messages)
         prompt = list(turn.prompt.tokens)
         possible = max((len(commonprefix([prompt[:-1], earlier])) for earlier in seen), default=0)

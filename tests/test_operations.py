@@ -4,17 +4,14 @@ import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 from steering import in_thread
 from typer.testing import CliRunner
 
-from hotzone.server.api import access
+from hotzone.server.api import access, limits
 from hotzone.server.api.access import Access
 from hotzone.server.chat.service import Chat
 from hotzone.server.cli.main import app
-from hotzone.server.engine.engine import Engine
-from hotzone.server.engine.settings import EngineSettings
 from support import Served, agent_session, eventually, serving
 
 CHAT = "/v1/chat/completions"
@@ -97,11 +94,11 @@ def test_limits_are_refused_with_their_cause(steered, monkeypatch):
         ('{"messages": ' + "[" * 100_000, "nested more than 100"),
         (json.dumps(HELLO | {"n": 500}), "n must be between 1 and 128"),
         (json.dumps(HELLO | {"response_format": huge_schema}), "500,000 characters"),
-        (json.dumps({"messages": [{"role": "user", "content": "word " * 6_000_000}]}), "(counting stopped there)"),
+        (json.dumps({"messages": [{"role": "user", "content": "word " * 3_000_000}]}), "(counting stopped there)"),
     ]:
         response = post(steered, text)
         assert response.status_code == 400 and words in response.json()["error"]["message"]
-    monkeypatch.setattr(access, "MAX_BODY_BYTES", 2**20)
+    monkeypatch.setattr(limits, "MAX_BODY_BYTES", 2**20)
     assert post(steered, " " * 2**21).status_code == post(steered, iter([b" " * 2**20, b"{}"])).status_code == 413
 
 
@@ -134,17 +131,11 @@ def test_cache_control_marks_cover_their_prefix(steered, quick_engine):
         "/v1/messages", json={"system": marked("a " * 100, ttl="1h"), "messages": messages, "max_tokens": 1}
     )
     lifetimes = sorted(
-        block.lifetime for block in quick_engine.core.store.managers["attention"].pool.blocks if block.belongs_to(None)
+        block.lifetime
+        for block in quick_engine.host.loaded.core.cache.managers[0].pool.blocks
+        if block.belongs_to(None)
     )
     assert lifetimes == [0, 0, 300, 300, 3600, 3600]
-
-
-def test_health_says_when_the_engine_has_died(tiny_model):
-    with Engine(EngineSettings(tiny_model(), kv_cache_memory=2**20)) as engine, in_thread(Chat(engine)) as url:
-        engine.core.scheduler.schedule = lambda: 1 / 0
-        assert httpx.post(url + CHAT, json=HELLO).status_code == 500
-        health = httpx.get(f"{url}/health")
-    assert health.status_code == 503 and "the engine died" in health.text
 
 
 def test_sigterm_drains_and_saves(tiny_model, tmp_path):

@@ -10,6 +10,7 @@ from hotzone.compression.openai_format import read_conversation
 from hotzone.compression.policy import Policy
 from hotzone.models.errors import ModelError
 from hotzone.models.families.parsing import read_config
+from hotzone.models.footprint import Footprint
 from hotzone.models.loading.hub import locate
 from hotzone.models.tokenizer import load_tokenizer
 from hotzone.server.chat.preparation import for_model
@@ -45,10 +46,10 @@ def test_a_prompt_with_tools_has_transformers_tokens(model):
 
 def test_granites_weights_agree_with_transformers_cold_and_warm():
     model = DEFAULT_MODEL
-    core = load(EngineSettings(model, "cpu", "float32", kv_cache_memory=2**27))
+    loaded = load(EngineSettings(model, "cpu", "float32", kv_cache_memory=2**27))
     prompt, replies = reference_prompt(model, [{"role": "user", "content": f"Explain this.\n{TEXT}"}]), []
     for _ in range(2):
-        replies += generate_together(core, [Request(prompt, Sampling(max_tokens=6, seed=1, logprobs=5))])
+        replies += generate_together(loaded, [Request(prompt, Sampling(max_tokens=6, seed=1, logprobs=5))])
     oracle = Oracle(model)
     assert [reply.finish.reused_tokens for reply in replies] == [0, len(prompt) - 1]
     assert all(oracle.errors(prompt, reply.logprobs).max() < 1e-3 for reply in replies)
@@ -73,15 +74,16 @@ def test_granite_calls_a_tool_unsteered_and_its_next_turn_is_warm(granite):
 def test_the_default_folds_follow_the_model(granite):
     (served,) = granite.http.get("/v1/models").json()["data"]
     assert {"json", "rereads"}.isdisjoint(served["default_folds"]) and "gutters" in served["default_folds"]
-    small, large = (read_config(locate(model, weights=False)) for model in (DEFAULT_MODEL, SMOLLM3))
-    assert for_model(Policy(added=["json"]), small).folds == {*served["default_folds"], "json"}
-    assert for_model(Policy(), large).folds == DEFAULT_FOLDS
+    configs = (read_config(locate(model, weights=False)) for model in (DEFAULT_MODEL, SMOLLM3))
+    small, large = ((config.family.name, Footprint.of(config).parameters) for config in configs)
+    assert for_model(Policy(added=["json"]), *small).folds == {*served["default_folds"], "json"}
+    assert for_model(Policy(), *large).folds == DEFAULT_FOLDS
 
 
 def test_granite_without_rope(tmp_path):
     folder, prompt = save_random_model(tmp_path, "granitemoehybrid", position_embedding_type="nope"), random_tokens(70)
-    core = load(EngineSettings(str(folder), "cpu", "float32", kv_cache_memory=2**22))
-    (reply,) = generate_together(core, [Request(prompt, Sampling(max_tokens=3, logprobs=5))])
+    loaded = load(EngineSettings(str(folder), "cpu", "float32", kv_cache_memory=2**22))
+    (reply,) = generate_together(loaded, [Request(prompt, Sampling(max_tokens=3, logprobs=5))])
     assert Oracle(folder).errors(prompt, reply.logprobs).max() < 1e-3
 
 

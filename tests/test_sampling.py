@@ -1,6 +1,5 @@
 import math
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,22 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
-from hotzone.server.engine.execution.sampler import Draw, sample
+from hotzone.server.engine.execution.sampler import sample
 from hotzone.server.engine.output.detokenizer import Detokenizer
 from hotzone.server.engine.request import RequestError, Sampling
+from hotzone.server.engine.scheduling.plan import Draw
 
 DRAWS = 500
 
 
-def generation(quantile=0.5, prompt=(0,), generated=(), **sampling):
-    state = SimpleNamespace(
-        sampling=Sampling(**sampling),
-        quantile=lambda number: 1 - quantile,
-        mask=b"",
-        counts=Counter(generated),
-        chain=SimpleNamespace(tokens=[*prompt, *generated]),
-    )
-    return Draw(state, len(generated))
+def draw(quantile=0.5, prompt=(0,), generated=(), **sampling):
+    return Draw(0, 0, len(generated), Sampling(**sampling), 1 - quantile, prompt=prompt, counts=Counter(generated))
 
 
 @given(
@@ -43,7 +36,7 @@ def test_the_distribution_is_that_of_transformers(**sampling):
     expected = MinPLogitsWarper(sampling["min_p"])(None, scores).softmax(-1)[0]
 
     # Evenly spaced quantiles give each token its share to within one draw.
-    tokens = sample(logits.repeat(DRAWS, 1), [generation(n / DRAWS, seen, **sampling) for n in range(DRAWS)])
+    tokens = sample(logits.repeat(DRAWS, 1), [draw(n / DRAWS, seen, **sampling) for n in range(DRAWS)])
     assert expected[tokens].min() > 0
     assert (torch.bincount(tokens, minlength=1000) - DRAWS * expected).abs().max() <= 1.01
 
@@ -51,13 +44,13 @@ def test_the_distribution_is_that_of_transformers(**sampling):
 def test_each_row_follows_its_own_settings():
     logits = torch.tensor([3.0, 2.5, 1.0, 0.0]).repeat(7, 1)
     rows = [
-        generation(temperature=0),
-        generation(temperature=0, logit_bias={3: 5}),
-        generation(temperature=0, generated=[0], presence_penalty=0.6),
-        generation(temperature=0, generated=[0], frequency_penalty=0.3),
-        generation(temperature=0, generated=[0, 0], frequency_penalty=0.3),
-        generation(0.0, top_k=2),
-        generation(0.0),
+        draw(temperature=0),
+        draw(temperature=0, logit_bias={3: 5}),
+        draw(temperature=0, generated=[0], presence_penalty=0.6),
+        draw(temperature=0, generated=[0], frequency_penalty=0.3),
+        draw(temperature=0, generated=[0, 0], frequency_penalty=0.3),
+        draw(0.0, top_k=2),
+        draw(0.0),
     ]
     assert sample(logits, rows).tolist() == [0, 3, 1, 0, 1, 1, 3]
     assert logits[1, 3] == 0

@@ -1,54 +1,77 @@
-"""A cache directory written by an earlier release still opens, whole."""
+"""What an earlier release stored still opens, whole.
 
+The directories in `data` were written by the release that first had version 1. Their models have random weights
+that come from the config alone, and the replies in them were dictated.
+"""
+
+import hashlib
 import shutil
 from pathlib import Path
 
-from steering import Steering
+import pytest
 
 from hotzone.server.cache.hashing import Scope
+from hotzone.server.cache.tiers.identity import Fingerprint, stamp
 from hotzone.server.chat.service import Chat
+from hotzone.server.engine import loading
 from hotzone.server.engine.engine import Engine
-from hotzone.server.engine.request import Sampling
 from hotzone.server.engine.settings import EngineSettings
 from hotzone.server.measure.sessions import read_sessions
-from support import take_turn, tool
+from support import generate, random_tokens, take_turn, tool
 
-STORED = Path(__file__).parent / "data" / "cache_v1"
-HYBRID = STORED.with_name("cache_v1_hybrid")
+PLAIN = Path(__file__).parent / "data" / "cache_v1"
+HYBRID = PLAIN.with_name("cache_v1_hybrid")
 TOOLS = [tool("a"), tool("b")]
 ASK = [{"role": "user", "content": "Hello."}]
 
 
-def start(cache, model=STORED):
-    return Engine(EngineSettings(str(model), "cpu", "float32", "dummy", kv_cache_memory=2**20, cache_dir=cache))
+def start(model, cache, load_format="dummy"):
+    return Engine(EngineSettings(str(model), "cpu", "float32", load_format, kv_cache_memory=2**20, cache_dir=cache))
 
 
-def test_version_1(tmp_path):
-    with start(shutil.copytree(STORED / "cache", tmp_path / "cache")) as engine:
-        messages = [*ASK, {"role": "assistant", "content": "Hi."}, *ASK]
-        turn, events = take_turn(Chat(engine), messages, TOOLS[::-1])
+@pytest.fixture(params=[False, True], ids=["at once", "after another model"])
+def copy_of(request, tmp_path, tiny_model):
+    def copy(stored):
+        cache = shutil.copytree(stored / "cache", tmp_path / "cache")
+        if request.param:
+            with start(tiny_model(), cache, "auto") as engine:
+                take_turn(Chat(engine), ASK, TOOLS)
+        return cache
+
+    return copy
+
+
+def test_version_1(copy_of):
+    with start(PLAIN, cache := copy_of(PLAIN)) as engine:
+        turn, events = take_turn(Chat(engine), [*ASK, {"role": "assistant", "content": "Hi."}, *ASK], TOOLS[::-1])
     report = events[-1].report
     assert report.turn == "warm" and report.reused_tokens == report.hot_tokens > 300
-    assert turn.builder.ours
+    assert turn.builder.ours and not (cache / "records-v1").exists()
 
 
-def test_version_1_with_snapshots_a_key_a_salt_and_a_tool_call(tmp_path):
+def test_version_1_with_snapshots_a_key_a_salt_and_a_recording(copy_of):
     (session,) = read_sessions(HYBRID / "recordings")
-    with start(shutil.copytree(HYBRID / "cache", tmp_path / "cache"), HYBRID) as engine:
+    with start(HYBRID, copy_of(HYBRID)) as engine:
         turn, events = take_turn(Chat(engine), [*session.messages, *ASK], TOOLS[::-1], scope=Scope("key", "salt"))
     report = events[-1].report
     assert (report.turn, report.reused_tokens, report.hot_tokens) == ("warm", 435, 435)
-    assert len(turn.builder.ours) == 2
+    assert (len(turn.builder.ours), turn.plan.hot_messages) == (2, 3)
 
 
-def test_the_default_model_leaves_another_models_directory_whole(tmp_path, caplog):
-    cache = shutil.copytree(STORED / "cache", tmp_path / "cache")
-    before = sorted(cache.rglob("*.safetensors"))
-    with Engine(EngineSettings(kv_cache_memory=2**24, cache_dir=cache)) as engine:
-        take_turn(Chat(engine), ASK)
-    assert sorted(cache.rglob("*.safetensors")) == before and "another model's cache" in caplog.text
+def test_blocks_that_version_1_filed_under_the_weights_inodes_follow_a_copy_of_them(tiny_model, tmp_path, monkeypatch):
+    model = Path(shutil.copytree(tiny_model(), tmp_path / "model"))
+    stat, config = (model / "model.safetensors").stat(), (model / "config.json").read_text()
+    files = f"[({stat.st_ino}, {stat.st_size}, {stat.st_mtime_ns}, {stat.st_ctime_ns})]"
+    identity = f"('{files}', 'torch.float32', False, 'CpuKernels', {config!r})"
+    stamps = {file: stamp(file) for file in model.glob("*.safetensors")}
+    assert Fingerprint(stamps, "torch.float32", False, "CpuKernels", config).version_1 == identity
 
+    def reused(folder):
+        with start(folder, tmp_path / "cache", "auto") as engine:
+            assert engine.info.stored_cache.model == hashlib.sha256(identity.encode()).hexdigest()
+            return generate(engine, random_tokens(200), max_tokens=1).finish.reused_tokens
 
-if __name__ == "__main__":  # how the files were made
-    with start(STORED / "cache") as first, Steering(first.core, lambda prompt: list(b"Hi.")):
-        take_turn(Chat(first), ASK, TOOLS, sampling=Sampling(max_tokens=3))
+    with monkeypatch.context() as patch:
+        patch.setattr(loading, "identify", lambda *_: identity)
+        assert reused(model) == 0
+    assert reused(model) == reused(tiny_model()) == 199

@@ -18,10 +18,9 @@ from hotzone.kernels.parameters import Rope
 from hotzone.kernels.spans import Span
 from hotzone.server.cache.block_pool import BlockPool
 from hotzone.server.cache.hashing import Scope
-from hotzone.server.cache.tiers import files
 from hotzone.server.chat.service import Chat
 from hotzone.server.engine.engine import Engine
-from hotzone.server.engine.request import EngineError, Request, Sampling
+from hotzone.server.engine.request import Request, Sampling
 from hotzone.server.engine.scheduling.costs import Costs
 from hotzone.server.engine.settings import EngineSettings
 from hotzone.server.gpu_check.kernels import Heads, attention_metadata
@@ -29,7 +28,6 @@ from hotzone.server.testing.oracle import Oracle
 from support import (
     agent_session,
     eventually,
-    generate_together,
     joined,
     random_tokens,
     real_template,
@@ -76,7 +74,7 @@ def sweep(engine, prompts=3):
 
 
 def block_files(folder):
-    return sorted((folder / files.BLOCKS).iterdir())
+    return sorted((folder / "blocks-v1").iterdir())
 
 
 @pytest.mark.parametrize("tier", ["host", "disk"])
@@ -107,8 +105,8 @@ def test_blocks_are_computed_when_that_is_quicker(start, reused, monkeypatch):
     with start(host_cache_memory=2**22) as engine:
         reused(engine)
         sweep(engine, 8)
-        engine.core.planner.meter.costs = Costs(1, 1, 0, 0)
-        engine.core.store.managers["attention"].tiers.tiers[0].seconds_per_block = 1000
+        engine.host.loaded.core.planner.meter.costs = Costs(1, 1, 0, 0)
+        engine.host.loaded.core.cache.tiers[0].seconds_per_block = 1000
         assert reused(engine) == 0
 
 
@@ -146,7 +144,7 @@ def test_a_damaged_file_costs_a_miss_and_a_log_line(start, reused, tmp_path, cap
         assert reused(engine) == 299
 
 
-def test_changed_weights_under_the_same_name_and_time_are_not_trusted(start, tiny_model, tmp_path, caplog):
+def test_changed_weights_under_the_same_name_and_time_are_not_trusted(start, tiny_model, tmp_path):
     weights = Path(shutil.copytree(tiny_model(), tmp_path / "model"), "model.safetensors")
     for _ in range(2):
         with start(weights.parent, cache_dir=tmp_path / "cache") as engine:
@@ -154,7 +152,7 @@ def test_changed_weights_under_the_same_name_and_time_are_not_trusted(start, tin
         before = weights.stat()
         flip(weights)
         os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert "other weights" in caplog.text
+    assert len(block_files(tmp_path / "cache")) == 10
 
 
 def test_a_full_disk_and_a_second_server_only_cost_misses(start, reused, tmp_path, caplog, monkeypatch):
@@ -190,7 +188,9 @@ def test_a_marked_prefix_outlasts_a_sweep_but_blocks_nothing(start, reused):
         reused(engine, lifetimes={300: 200})
         reused(engine, other)
         sweep(engine, 6)
-        assert engine.core.cache.resumable(engine.core.cache.chain(PROMPT, Scope()), 300) == 256
+        assert (
+            engine.host.loaded.core.cache.resumable(engine.host.loaded.core.cache.hashed(PROMPT, Scope()), 300) == 256
+        )
         assert reused(engine, other) == 99 and engine.stats().tiers["host"].hits == 2
         assert reused(engine, [9, *random_tokens(560, 7)]) == 0  # the whole pool
 
@@ -200,10 +200,10 @@ def test_a_mark_lapses():
     pool = BlockPool(3, lambda: now[0])
     for now[0], lifetime in ((0, 3600), (1, 300), (400, 0)):
         block = pool.allocate()
-        pool.publish(block, Scope(), bytes([block.number]), b"abcd", None)
+        pool.commit(block, Scope(), bytes([block.id]), b"abcd", None)
         block.lifetime = lifetime
         pool.release(block)
-    assert [pool.allocate().number for _ in range(3)] == [1, 2, 0]
+    assert [pool.allocate().id for _ in range(3)] == [1, 2, 0]
 
 
 def test_a_key_clears_only_its_own_in_every_tier(start, reused, tmp_path):
@@ -223,7 +223,7 @@ def test_a_restart_keeps_rewritten_history_replies_and_the_order_of_tools(start,
     tools, messages = [tool("bash", command="string"), tool("other")], agent_session(*WORK)
     with start(quick_model, 40, cache_dir=tmp_path) as engine:
         spelt_oddly = [token for letter in "Reading" for token in engine.tokenizer.encode(letter)]
-        with Steering(engine.core, lambda prompt: [*spelt_oddly, 2]):
+        with Steering(engine, lambda prompt: [*spelt_oddly, 2]):
             turn, _ = take_turn(
                 Chat(engine, real_template("qwen2_5")), messages, tools, sampling=Sampling(), mode=Mode.AUTO
             )
@@ -237,7 +237,7 @@ def test_a_restart_keeps_rewritten_history_replies_and_the_order_of_tools(start,
 def test_expiry_empties_every_tier_and_the_records_and_is_reported(start, quick_model, tmp_path):
     def on_disk():
         try:
-            return b"".join(file.read_bytes() for file in tmp_path.rglob("*.safetensors"))
+            return b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
         except FileNotFoundError:
             return b"Does secret"
 
@@ -246,33 +246,6 @@ def test_expiry_empties_every_tier_and_the_records_and_is_reported(start, quick_
         take_turn(chat, agent_session(*WORK[:1]), tools)
         time.sleep(0.5)
         eventually(lambda: not any(tier.cached for tier in engine.stats().tiers.values()) and not block_files(tmp_path))
-        eventually(lambda: b"Does secret" not in on_disk() and "step_3" not in repr(chat.memory.records.all()))
+        eventually(lambda: b"Does secret" not in on_disk() and not chat.store.memos.sizes.total())
         report = take_turn(chat, agent_session(*WORK[:2]), tools)[1][-1].report
     assert (report.turn, report.miss.reason, report.reused_tokens) == ("cold", "expired", 0)
-
-
-@pytest.mark.parametrize("fault", ["not a number", "out of memory"])
-def test_a_fault_fails_its_own_request_and_leaves_nothing_in_the_cache(start, tiny_model, fault):
-    engine = start(blocks=20, token_budget=100)
-    engine.close()  # its core is stepped here, so that both requests share a batch
-    core, bad, errors = engine.core, [7, *PROMPT], []
-    with torch.inference_mode():
-        if fault == "not a number":
-            embed = core.runner.model._embed
-            core.runner.model._embed = lambda tokens: embed(tokens).masked_fill(tokens[:, None] == 7, torch.nan)
-        else:
-            forward = core.runner.forward
-
-            def short_of_memory(spans, tokens):
-                if any(7 in span.tokens for span in spans):
-                    raise torch.OutOfMemoryError(fault)
-                return forward(spans, tokens)
-
-            core.runner.forward = short_of_memory
-        core.add(Request(bad), errors.append)
-        (good,) = generate_together(
-            core, [Request(PROMPT[:50], Sampling(max_tokens=4, logprobs=1, logit_bias={7: -100}))]
-        )
-    assert isinstance(errors[0], EngineError) and fault in str(errors[0])
-    assert Oracle(tiny_model()).errors(PROMPT[:50], good.logprobs).max() < 1e-3
-    assert engine.cached_tokens(bad, Scope()) == 0

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from hotzone.compression import pipeline
+from hotzone.compression.memos import MemoStore
 from hotzone.compression.modes import Mode
 from hotzone.compression.openai_format import read_conversation
 from hotzone.compression.policy import Policy
-from hotzone.compression.records import RecordStore
 from hotzone.kernels.spans import Span
 from hotzone.server.chat.reply.events import Text
 from hotzone.server.chat.service import Chat
@@ -91,9 +91,7 @@ def test_other_folds_after_a_restart_are_named(chat):
     exchanges = [("cat -n a.py", numbered(source_file(9))), ("pwd", "/")]
     report(chat, agent_session(exchanges[0]))
     restarted = Chat(chat.engine, real_template("qwen2_5"), policy=Policy(added=["gutters"]))
-    for record in chat.memory.records.all():
-        if record.key[0] != "form":  # forms are never stored
-            restarted.memory.records.put(record)
+    restarted.store.database = chat.store.database
     miss = report(restarted, agent_session(*exchanges)).miss
     assert miss.reason == "recompacted" and "folds" in miss.detail
 
@@ -168,7 +166,7 @@ def test_in_cache_mode_each_prompt_extends_the_last_even_across_restarts(chat, f
     last = []
     for number, end in enumerate(session.turns()):
         if number % 3 == 2:
-            chat.memory.records.clear(lambda owner: True)
+            chat.store.clear(None)
         turn, events = take_turn(chat, session.messages[:end], session.tools)
         assert list(turn.prompt.tokens[: len(last)]) == last
         assert events[-1].report.reused_tokens >= len(last)
@@ -182,9 +180,9 @@ def test_in_cache_mode_each_prompt_extends_the_last_even_across_restarts(chat, f
 
 def test_a_warm_turn_tokenises_and_compresses_only_what_is_new(chat, monkeypatch):
     report(chat, work(1))
-    seen, encode = [], chat.template.control_tokens.encode_text
+    seen, encode = [], chat.template.control_tokens.pieces
     monkeypatch.setattr(
-        chat.template.control_tokens, "encode_text", lambda text, *rest: seen.append(text) or encode(text, *rest)
+        chat.template.control_tokens, "pieces", lambda text, *rest: seen.append(text) or encode(text, *rest)
     )
     monkeypatch.setattr(pipeline, "open_result", lambda text, call: seen.append(text))
     report(chat, work(2))
@@ -193,7 +191,7 @@ def test_a_warm_turn_tokenises_and_compresses_only_what_is_new(chat, monkeypatch
 
 def test_rendering_makes_no_record(chat):
     chat.prepare(ChatRequest(read_conversation(work(2))), read_only=True)
-    assert chat.memory.records.size == 0
+    assert not chat.store.memos.sizes.total() and not chat.store.database.select("SELECT * FROM records")
 
 
 def test_a_compressor_that_fails_leaves_the_text_and_is_counted(chat, monkeypatch):
@@ -202,12 +200,13 @@ def test_a_compressor_that_fails_leaves_the_text_and_is_counted(chat, monkeypatc
     assert "cc\n" * 99 in turn.prompt.text and chat.preparer.compressor_failures == 1
 
 
-def test_records_are_bounded_and_kept_apart():
-    store = RecordStore(max_bytes=20_000)
+def test_each_owners_memos_are_bounded_and_kept_apart():
+    store = MemoStore(quota=20_000)
+    store.of("b").put(0, value="kept", size=1000)
     for number in range(100):
         store.of("a").put(number, value=number, size=1000)
-    assert store.size <= 20_000
-    assert (store.of("a").get(99), store.of("a").get(1), store.of("b").get(99)) == (99, None, None)
+    assert store.sizes["a"] <= 20_000
+    assert [store.of(owner).get(key) for owner in "ab" for key in (0, 99)] == [None, 99, "kept", None]
 
 
 def test_the_library_needs_no_torch():

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from hotzone.compression.elisions.marker import OMITTED
 
-REFERENCE = re.compile(r"\[(?:(\d+) (?:added )?lines|lines (\d+)-(\d+)) same as in .+ above\]\r?$")
+REFERENCE = re.compile(r"\[(?:(\d+) lines|lines (\d+)-(\d+)) same as in .+ above\]\r?$")
 _SHORTEST_ANCHOR = 6  # characters; a model cannot find its way back by a bracket or an empty line
 _MOST_PLACES = 64  # a line that stands in more places is no anchor, which also keeps the work linear
 

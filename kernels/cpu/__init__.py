@@ -6,6 +6,7 @@ does. So every tensor given to these methods must be contiguous in its last axes
 
 import math
 
+import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -32,9 +33,15 @@ class CpuKernels(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self._element = np.uint16(0) if dtype == torch.bfloat16 else np.float32(0)
-        self._threads = torch.get_num_threads()
+        self._threads = self._all_threads = torch.get_num_threads()
         # oneDNN reaches the matrix units of Intel's AMX, which our vector product cannot.
         self.use_onednn = dtype == torch.bfloat16 and "+amx-bf16" in FEATURES
+
+    def share_cpu(self, wanted: bool) -> None:
+        """Threads wait for one another in every kernel, so one that has to share its core holds up all the others."""
+        self._threads = max(1, self._all_threads - wanted)
+        torch.set_num_threads(self._threads)
+        numba.set_num_threads(min(self._threads, numba.config.NUMBA_NUM_THREADS))
 
     def tile_tokens(self, group: int, head_size: int) -> tuple[int, int]:
         return MAX_DECODE_TOKENS, max(1, attention.TILE_ROWS // group)
@@ -125,7 +132,7 @@ class CpuKernels(Kernels):
         out = queries.new_empty(tokens, heads * size)
         tiles, shared, kv_heads = metadata.tiles.shape[0], metadata.shared_tiles, kv.shape[1]
         # With few tiles, as in decoding, each is split along its keys so that every thread has work.
-        splits = -(-4 * self._threads // ((shared or tiles) * kv_heads))
+        splits = -(-4 * self._all_threads // ((shared or tiles) * kv_heads))
         addresses = [
             tensor.data_ptr() for tensor in (out, queries, kv, metadata.tiles, metadata.blocks, metadata.positions)
         ]

@@ -43,6 +43,9 @@ class Kernels:
         self.device = device
         self.dtype = dtype
 
+    def share_cpu(self, wanted: bool) -> None:
+        """Leave one CPU core to other work, or take them all again. Only a back end that needs them all cares."""
+
     def tile_tokens(self, group: int, head_size: int) -> tuple[int, int]:
         """The most that `attention` takes in a short tile and in a long one, when `group` heads share a KV head."""
         return MAX_DECODE_TOKENS, 512

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,8 +20,7 @@ _MAPPED_BYTES = 2**26
 
 
 class Weights(Protocol):
-    identity: str
-    """Differs whenever the values may."""
+    files: Sequence[Path]
 
     def has(self, name: str) -> bool: ...
 
@@ -54,10 +54,7 @@ class Checkpoint:
                 raise ModelError(f"cannot read {file}: {error}") from error
         self._mapped: dict[Path, Any] = {}
         self._touched = 0
-        # Any write changes ctime, even one that puts mtime back, and hashing the weights would slow every start.
-        self.identity = repr(
-            [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(Path.stat, files)]
-        )
+        self.files: Sequence[Path] = files
 
     def has(self, name: str) -> bool:
         return name in self._locations
@@ -99,7 +96,7 @@ class Checkpoint:
 class RandomWeights:
     """The same random values each time, for timing a shape without its checkpoint."""
 
-    identity = "random"
+    files: Sequence[Path] = ()
 
     def __init__(self, scheme: Scheme | None, device: torch.device, dtype: torch.dtype) -> None:
         self._scheme, self._device, self._dtype = scheme, device, dtype

@@ -1,21 +1,17 @@
-"""Who may use the server, and for how much: keys, browsers' origins, the size of a body, and requests at once."""
+"""Who may use the server: API keys, browsers' origins, and the dashboard's secret."""
 
 import hashlib
 import ipaddress
+import secrets
 import socket
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hotzone.server.api.errors import Failure
-from hotzone.server.api.routes.dashboard import PAGE
-
-MAX_BODY_BYTES = 64 * 2**20
-_OPEN_PATHS = frozenset({"/health", *PAGE})
 
 
 def _owner(key: str) -> str:
@@ -29,6 +25,8 @@ class Access:
     host_names: Collection[str] = ()
     """Under which a server with no key may be reached, beside addresses, localhost and the machine's own name."""
     max_requests: int = 256
+    dashboard_secret: str = field(default_factory=lambda: secrets.token_urlsafe(24))
+    """Whoever knows it may read in the dashboard what was sent with no key, or with a salt."""
 
     @cached_property
     def owners(self) -> frozenset[str]:
@@ -40,9 +38,9 @@ class Access:
 
 
 class AccessMiddleware:
-    def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
-        self._in_progress = 0
+    def __init__(self, app: ASGIApp, access: Access, open_paths: Collection[str]) -> None:
+        """`open_paths` need no key."""
+        self._app, self._access, self._open_paths = app, access, open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -51,14 +49,12 @@ class AccessMiddleware:
         offered = (headers.get("x-api-key", ""), headers.get("authorization", "").partition(" ")[2].strip())
         scope["owner"] = next((owner for owner in map(_owner, offered) if owner in self._access.owners), None)
         if failure := self._refusal(scope, headers):
-            extra = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(failure.status)
-            return await failure.response(scope["path"], extra)(scope, receive, send)
-        counted = scope["method"] == "POST"
-        self._in_progress += counted
-        try:
-            return await self._app(scope, _bounded(receive), send)
-        finally:
-            self._in_progress -= counted
+            challenge = {"WWW-Authenticate": "Bearer"} if failure.status == 401 else None
+            return await failure.response(scope["path"], challenge)(scope, receive, send)
+        # The client's address would prove nothing: behind a relay, every client has the relay's.
+        shown = headers.get("x-dashboard-secret", "").encode()
+        scope["knows_secret"] = secrets.compare_digest(shown, self._access.dashboard_secret.encode())
+        return await self._app(scope, receive, send)
 
     def _refusal(self, scope: Scope, headers: Headers) -> Failure | None:
         host, origin = headers.get("host", "").lower(), headers.get("origin")
@@ -72,12 +68,8 @@ class AccessMiddleware:
             return Failure(
                 403, "this host name is not known: start the server with --allowed-host NAME, or with --api-key"
             )
-        if self._access.api_keys and scope["owner"] is None and scope["path"] not in _OPEN_PATHS:
+        if self._access.api_keys and scope["owner"] is None and scope["path"] not in self._open_paths:
             return Failure(401, "a valid API key is needed, as a bearer token or in x-api-key", "invalid_api_key")
-        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            return Failure.of(_too_large())
-        if scope["method"] == "POST" and self._in_progress >= self._access.max_requests:
-            return Failure(429, f"{self._in_progress} requests are already in progress", "rate_limit_exceeded")
         return None
 
     def _is_ours(self, host: str) -> bool:
@@ -87,21 +79,3 @@ class AccessMiddleware:
         except ValueError:
             return not name or name in self._access.names
         return True
-
-
-def _too_large() -> HTTPException:
-    return HTTPException(413, f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB")
-
-
-def _bounded(receive: Receive) -> Receive:
-    """A body that is sent in chunks states no length."""
-    size = 0
-
-    async def counting() -> Message:
-        nonlocal size
-        message = await receive()
-        if (size := size + len(message.get("body", b""))) > MAX_BODY_BYTES:
-            raise _too_large()
-        return message
-
-    return counting

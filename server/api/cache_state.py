@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from hotzone.kernels.spans import BLOCK_SIZE
+from hotzone.server.cache.occupancy import Occupancy
 from hotzone.server.engine.engine import Engine
-from hotzone.server.engine.store import Occupancy
 
 _STATES = "total", "in_use", "cached", "free"
 
@@ -19,7 +20,7 @@ def cache_state(engine: Engine, api_keys: Sequence[str | None] | None = None) ->
     """To one key, what others hold looks free."""
     tiers = {}
     for name, kinds in engine.stats(api_keys).pools.items():
-        pools = {kind: _amounts(pool, engine.pool_block_bytes[kind]) for kind, pool in kinds.items()}
+        pools = {kind: _amounts(pool, engine.info.block_bytes[kind]) for kind, pool in kinds.items()}
         sums = {
             unit: {state: sum(pool[unit][state] for pool in pools.values()) for state in _STATES}
             for unit in ("blocks", "bytes")
@@ -27,8 +28,8 @@ def cache_state(engine: Engine, api_keys: Sequence[str | None] | None = None) ->
         tier = Occupancy.sum(kinds.values())
         tiers[name] = sums | {"hits": tier.hits, "evictions": tier.evictions, "pools": pools}
     return {
-        "device": str(engine.device),
-        "block_size": engine.block_size,
-        "block_bytes": engine.block_bytes,
+        "device": engine.info.device,
+        "block_size": BLOCK_SIZE,
+        "block_bytes": next(iter(engine.info.block_bytes.values())),
         "tiers": tiers,
     }

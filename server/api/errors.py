@@ -10,6 +10,8 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from hotzone.compression.conversation import ConversationError
+from hotzone.compression.openai_format import describe
+from hotzone.server.chat.prompt.limits import TooLargeError
 from hotzone.server.engine.request import ContextOverflowError, EngineError, RequestError
 
 _ANTHROPIC_KINDS = {
@@ -30,7 +32,7 @@ class Failure:
     @classmethod
     def of(cls, error: Exception) -> "Failure":
         match error:
-            case ContextOverflowError():
+            case ContextOverflowError() | TooLargeError():
                 return cls(400, str(error), "context_length_exceeded")
             case RequestError() | ConversationError():
                 return cls(400, str(error))
@@ -59,7 +61,7 @@ def _describe(problem: dict[str, Any]) -> str:
         return f"the body is not valid JSON: {problem['ctx']['error']} at character {problem['loc'][-1]}"
     if isinstance(problem.get("input"), bytes):
         return "the body must be sent with Content-Type: application/json"
-    return f"{'.'.join(map(str, problem['loc'][1:])) or 'body'}: {problem['msg']}"
+    return describe(problem)
 
 
 def handle_errors(app: FastAPI) -> None:

@@ -1,4 +1,4 @@
-"""Sends a generation to its client, whole or as server-sent events, and stops it if the client leaves."""
+"""Sends a generation to its client, whole or as server-sent events."""
 
 import asyncio
 import json
@@ -7,19 +7,19 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from dataclasses import asdict
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Generic, TypeVar
 
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from hotzone.compression.openai_format import Json
 from hotzone.server.api.errors import Failure
 from hotzone.server.api.metrics import Metrics
 from hotzone.server.api.usage import Usage
 from hotzone.server.chat.sessions.report import Report
-from hotzone.server.engine.request import EngineError, Finish
+from hotzone.server.engine.request import EngineError, Finish, RequestError
 
 E = TypeVar("E")
-Json: TypeAlias = dict[str, Any]
 
 HEARTBEAT_SECONDS = 10.0
 
@@ -64,40 +64,35 @@ class Writer(ABC, Generic[E]):
 
 
 class ReplyResponse(Response, Generic[E]):
+    """It is cancelled if its client leaves, and that closes `events`."""
+
     def __init__(
         self, events: AsyncGenerator[E, None], writer: Writer[E], metrics: Metrics, *, stream: bool | None
     ) -> None:
         super().__init__()
         self._events, self._writer, self._stream, self._metrics = events, writer, stream, metrics
         self._outcome = "cancelled"
+        self._has_started = False
         self._last_sent = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = asyncio.ensure_future(
-            self._send_stream(send) if self._stream else self._send_whole(scope, receive, send)
-        )
-        watch = asyncio.ensure_future(self._until_disconnect(receive))
         try:
-            await asyncio.wait((work, watch), return_when=asyncio.FIRST_COMPLETED)
-            if work.done():
-                work.result()
+            await (self._send_stream(send) if self._stream else self._send_whole(scope, receive, send))
         finally:
-            work.cancel()
-            watch.cancel()
             usage = self._writer.usage if self._outcome == "completed" else None
             self._metrics.record(scope["route"].path, self._outcome, usage, self._writer.report)
 
-    async def _until_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+    def _opening(self) -> list[Json]:
+        """The first frames wait for something to follow them, because by then the cache's hit is known."""
+        has_started, self._has_started = self._has_started, True
+        return [] if has_started else list(self._writer.start())
 
     async def _frames(self) -> AsyncGenerator[list[Json], None]:
-        yield list(self._writer.start())
         try:
             async with aclosing(self._events):
                 async for event in self._events:
-                    yield list(self._writer.feed(event))
-        except EngineError:
+                    yield [*self._opening(), *self._writer.feed(event)]
+        except (EngineError, RequestError):
             self._outcome = "failed"
             raise
         self._outcome = "completed"
@@ -116,8 +111,8 @@ class ReplyResponse(Response, Generic[E]):
             async with aclosing(self._frames()) as batches:
                 async for frames in batches:
                     await self._send_frames(send, frames)
-        except EngineError as error:
-            await self._send_frames(send, [self._writer.error(Failure.of(error))])
+        except (EngineError, RequestError) as error:
+            await self._send_frames(send, [*self._opening(), self._writer.error(Failure.of(error))])
         finally:
             pulse.cancel()
         await send({"type": "http.response.body", "body": b"" if self._writer.named_events else b"data: [DONE]\n\n"})
@@ -126,7 +121,7 @@ class ReplyResponse(Response, Generic[E]):
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS / 2)
             if time.monotonic() - self._last_sent > HEARTBEAT_SECONDS / 2:
-                await self._send_frames(send, [self._writer.heartbeat()])
+                await self._send_frames(send, [*self._opening(), self._writer.heartbeat()])
 
     async def _send_frames(self, send: Send, frames: list[Json]) -> None:
         if not frames:

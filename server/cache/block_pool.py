@@ -17,22 +17,22 @@ _by_tokens = attrgetter("tokens")
 
 @dataclass(eq=False, slots=True)
 class Block:
-    number: int
-    users: int = 0
+    id: int
+    ref_count: int = 0
     tokens: bytes = b""
-    """The packed tokens whose states are written and published."""
+    """The packed tokens whose states are written and committed."""
     parent: bytes = b""
-    """The key of everything before this block."""
-    key: bytes | None = None
+    """The hash of everything before this block."""
+    hash: bytes | None = None
     """Set once the block is full."""
     scope: Scope | None = None
     used_at: float = 0.0
     lifetime: int = 0
     """For this many seconds after each use, it is last in line for eviction."""
     at_fork: bool = False
-    """It serves a place where two chains have parted, so it is never expendable."""
+    """It serves a place where two sequences have parted, so it is never expendable."""
     label: str | None = None
-    """That of the chains that have used it, or SHARED."""
+    """The label of the sequences that have used it, or SHARED if they had several."""
 
     @property
     def api_key(self) -> str | None:
@@ -47,32 +47,39 @@ def _ignore(block: Block) -> None:
 
 
 class BlockPool:
+    """A block is free, in use, or cached: committed but unused, and so evicted when a free one is needed."""
+
     def __init__(self, size: int, clock: Callable[[], float] = time.time) -> None:
         self.size = size
         self.blocks: list[Block] = []
-        """By number. Each is made when it is first needed: a tier may have room for millions."""
+        """By id. Each is made when it is first needed: a tier may have room for millions."""
         self.evictions: Counter[str | None] = Counter()  # by API key
         self.cached_by: defaultdict[str | None, Counter[str]] = defaultdict(Counter)
-        """The blocks that are published but unused, by API key and label."""
+        """The blocks that are committed but unused, by API key and label."""
         self.on_evict: Callable[[Block], None] = _ignore
         self.on_forget: Callable[[Block], None] = _ignore
         self._clock = clock
         self._free: list[Block] = []
         # Published but unused: for each lifetime, least recently used first.
         self._idle: dict[int, OrderedDict[Block, None]] = {0: OrderedDict()}
-        self._by_key: dict[bytes, Block] = {}
+        self._by_hash: dict[bytes, Block] = {}
         self._children: dict[bytes, list[Block]] = {}  # by parent, sorted by tokens
 
     @property
     def available(self) -> int:
-        return self.size - len(self.blocks) + len(self._free) + self.cached
+        return self.size - self.occupied + self.cached
+
+    @property
+    def occupied(self) -> int:
+        """The blocks that are in use or cached."""
+        return len(self.blocks) - len(self._free)
 
     @property
     def cached(self) -> int:
         return sum(map(len, self._idle.values()))
 
-    def find(self, key: bytes) -> Block | None:
-        return self._by_key.get(key)
+    def find(self, hash: bytes) -> Block | None:
+        return self._by_hash.get(hash)
 
     def children(self, parent: bytes) -> list[Block]:
         return self._children.get(parent, [])
@@ -95,10 +102,10 @@ class BlockPool:
         elif not self._free:
             self.evict()
         block = self._free.pop()
-        block.users, block.lifetime, block.at_fork, block.label = 1, 0, False, None
+        block.ref_count, block.lifetime, block.at_fork, block.label = 1, 0, False, None
         return block
 
-    def evict(self) -> None:
+    def next_to_evict(self) -> Block | None:
         now = self._clock()
 
         def place_in_line(block: Block) -> float:
@@ -107,23 +114,28 @@ class BlockPool:
             deadline = block.used_at + block.lifetime
             return deadline if deadline > now else block.used_at
 
-        victim = min((next(iter(queue)) for _, queue in sorted(self._idle.items()) if queue), key=place_in_line)
+        oldest = (next(iter(queue)) for _, queue in sorted(self._idle.items()) if queue)
+        return min(oldest, key=place_in_line, default=None)
+
+    def evict(self) -> None:
+        victim = self.next_to_evict()
+        assert victim, "every block is in use"
         self.evictions[victim.api_key] += 1
         self.on_evict(victim)
         self.forget(victim)
 
     def acquire(self, block: Block) -> Block:
-        if not block.users:
+        if not block.ref_count:
             self._leave_line(block)
             if block.lifetime and block.used_at + block.lifetime <= self._clock():
                 block.lifetime = 0
-        block.users += 1
+        block.ref_count += 1
         return block
 
     def release(self, block: Block, used_at: float | None = None) -> None:
-        block.users -= 1
+        block.ref_count -= 1
         block.used_at = self._clock() if used_at is None else used_at
-        if block.users:
+        if block.ref_count:
             return
         if block.tokens:
             self._idle.setdefault(block.lifetime, OrderedDict())[block] = None
@@ -138,20 +150,20 @@ class BlockPool:
         if not counts[label]:
             del counts[label]
 
-    def publish(self, block: Block, scope: Scope | None, parent: bytes, tokens: bytes, key: bytes | None) -> None:
+    def commit(self, block: Block, scope: Scope | None, parent: bytes, tokens: bytes, hash: bytes | None) -> None:
         """Say what a block in use now holds. It replaces an unused block that holds only the start of that."""
         self.forget(block)
         for other in self._neighbours(parent, tokens):
-            if not other.users and tokens.startswith(other.tokens):
+            if not other.ref_count and tokens.startswith(other.tokens):
                 block.at_fork |= other.at_fork
                 self.forget(other)
-        block.scope, block.parent, block.tokens, block.key = scope, parent, tokens, key
+        block.scope, block.parent, block.tokens, block.hash = scope, parent, tokens, hash
         insort(self._children.setdefault(parent, []), block, key=_by_tokens)
-        if key is not None:
-            self._by_key[key] = block
+        if hash is not None:
+            self._by_hash[hash] = block
 
     def forget(self, block: Block) -> None:
-        """Unpublish a block. It is free at once, or when its last user releases it."""
+        """Take a block out of the cache. It is free at once, or when its last user releases it."""
         if not block.tokens:
             return
         self.on_forget(block)
@@ -159,12 +171,12 @@ class BlockPool:
         del siblings[siblings.index(block, bisect_left(siblings, block.tokens, key=_by_tokens))]
         if not siblings:
             del self._children[block.parent]
-        if block.key is not None:
-            del self._by_key[block.key]
-        if not block.users:
+        if block.hash is not None:
+            del self._by_hash[block.hash]
+        if not block.ref_count:
             self._leave_line(block)
             self._free.append(block)
-        block.scope, block.parent, block.tokens, block.key = None, b"", b"", None
+        block.scope, block.parent, block.tokens, block.hash = None, b"", b"", None
 
     def clear(self, api_key: str | None) -> None:
         for block in self.blocks:

@@ -18,7 +18,8 @@ class Scope(NamedTuple):
     salt: str | None = None
 
 
-def root_key(model_identity: str, scope: Scope) -> bytes:
+def root_hash(model_identity: str, scope: Scope) -> bytes:
+    """The parent of a sequence's first block. Stored blocks descend from it, so its form must never change."""
     digest = hashlib.sha256()
     for tag, value in ((b"M", model_identity), (b"K", scope.api_key), (b"S", scope.salt)):
         if value is not None:
@@ -37,23 +38,28 @@ def common_tokens(first: bytes, second: bytes) -> int:
 
 
 class HashedTokens:
-    """`tokens` may grow, but never changes."""
+    """A sequence as the cache knows it: its token ids, their block hashes, and hints on what is worth keeping.
 
-    def __init__(self, tokens: Iterable[int], root: bytes, block_size: int, scope: Scope) -> None:
-        self.tokens = array("I", tokens)
+    `ids` may grow, but what is in it never changes.
+    """
+
+    def __init__(self, ids: Iterable[int], root: bytes, block_size: int, scope: Scope) -> None:
+        self.ids = array("I", ids)
         self.scope = scope
         self.label = ""
+        self.cacheable = True
+        """False once its owner has cleared the cache. Its states are then never offered to others."""
         self.lifetimes: Mapping[int, int] = {}
         """By seconds: how many of the leading tokens are last in line for eviction for that long."""
         self.resume_points: set[int] = set()
         """Where later requests are expected to resume. Only there is a window or a recurrent state worth keeping."""
         self.forks: set[int] = set()
-        """Those of them where two chains have parted."""
+        """The resume points at which two sequences have parted."""
         self._block_size = block_size
-        self._keys = [root]
+        self._hashes = [root]
 
     def __len__(self) -> int:
-        return len(self.tokens)
+        return len(self.ids)
 
     def fork_at(self, position: int) -> None:
         self.forks.add(position)
@@ -61,14 +67,16 @@ class HashedTokens:
 
     def block(self, index: int, limit: int) -> bytes:
         """The packed tokens of one block, as far as position `limit`."""
-        return self.tokens[index * self._block_size : min(limit, (index + 1) * self._block_size)].tobytes()
+        return self.ids[index * self._block_size : min(limit, (index + 1) * self._block_size)].tobytes()
 
-    def key(self, blocks: int) -> bytes:
-        """The name of the first `blocks` full blocks together; of none, the root."""
-        while len(self._keys) <= blocks:
-            self._keys.append(hashlib.sha256(self._keys[-1] + self.block(len(self._keys) - 1, len(self))).digest())
-        return self._keys[blocks]
+    def block_hash(self, blocks: int) -> bytes:
+        """The hash of the first `blocks` full blocks together. For none, it is the root."""
+        hashes = self._hashes
+        while len(hashes) <= blocks:
+            assert len(hashes) * self._block_size <= len(self), "only a full block has a hash"
+            hashes.append(hashlib.sha256(hashes[-1] + self.block(len(hashes) - 1, len(self))).digest())
+        return hashes[blocks]
 
     def shared_with(self, other: "HashedTokens") -> int:
         """How many leading tokens the two could share states for."""
-        return common_tokens(self.tokens.tobytes(), other.tokens.tobytes()) if self.scope == other.scope else 0
+        return common_tokens(self.ids.tobytes(), other.ids.tobytes()) if self.scope == other.scope else 0

@@ -1,76 +1,146 @@
-"""The cache as the scheduler sees it: every kind of layer state, kept in step."""
+"""The cache as the scheduler sees it: every kind of layer's states, kept in step."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from concurrent.futures import Future
+from typing import NamedTuple
 
-from hotzone.server.cache.hashing import HashedTokens, Scope, root_key
-from hotzone.server.cache.managers.base import CacheManager
-from hotzone.server.cache.tiers.tier import Piece
+from hotzone.kernels.spans import LayerKind, Span
+from hotzone.server.cache.hashing import HashedTokens, Scope, root_hash
+from hotzone.server.cache.managers.attention import AttentionManager
+from hotzone.server.cache.managers.recurrent import RecurrentManager
+from hotzone.server.cache.tiers.directory import CacheDirectory
+from hotzone.server.cache.tiers.restore import Restore
+from hotzone.server.cache.transfers import Copy, Load, Offloaded, Transfers
+
+# Blocks move a few at a time, so that no stream waits for a whole conversation to be copied.
+_OFFLOADS_IN_A_STEP = 4
+_LOADS_IN_A_STEP = 16
 
 
-class Opening(NamedTuple):
-    resident: int
-    """The tokens that could be reused from the device alone."""
-    start: int
-    """Those that can once the pieces have arrived."""
-    pieces: list[Piece]
+class Allocation(NamedTuple):
+    computed: int
+    """The leading tokens whose states are on the device already."""
+    restore: Restore | None
+    """More of them that are on their way from lower tiers."""
 
 
 class KVCache:
-    def __init__(self, managers: Sequence[CacheManager[Any]], block_size: int, model_identity: str = "") -> None:
-        self._managers = managers
-        self._block_size = block_size
+    """Prefix caching over paged pools. It holds block ids and never tensors, and only one thread may use it."""
+
+    def __init__(
+        self,
+        managers: Sequence[AttentionManager | RecurrentManager],
+        block_size: int,
+        model_identity: str = "",
+        directory: CacheDirectory | None = None,
+    ) -> None:
+        self.managers, self.block_size, self.directory = managers, block_size, directory
+        self.tiers = [tier for manager in managers for tier in manager.lower.tiers]
+        self.hits: Counter[str | None] = Counter()
+        """By API key, the prompts of which some part was reused."""
         self._model_identity = model_identity
+        self._by_kind = {manager.kind: manager for manager in managers}
 
-    def chain(self, tokens: Iterable[int], scope: Scope) -> HashedTokens:
-        return HashedTokens(tokens, root_key(self._model_identity, scope), self._block_size, scope)
+    def hashed(self, ids: Iterable[int], scope: Scope) -> HashedTokens:
+        return HashedTokens(ids, root_hash(self._model_identity, scope), self.block_size, scope)
 
-    def resumable(self, chain: HashedTokens, limit: int, *, below: bool = False) -> int:
+    def resumable(self, tokens: HashedTokens, limit: int, *, below: bool = False) -> int:
         """The longest prefix that every kind of layer can resume from. Asking changes nothing."""
         while True:
-            lengths = {manager.resumable(chain, limit, below=below) for manager in self._managers}
+            lengths = {manager.resumable(tokens, limit, below=below) for manager in self.managers}
             limit = min(lengths)
             if len(lengths) == 1:
                 return limit
 
-    def open(self, chain: HashedTokens, limit: int, seconds_per_token: float = math.inf) -> Opening | None:
-        """Reuse at most `limit` tokens and reserve room to go on. None if there is no room."""
-        resident = start = self.resumable(chain, limit)
-        if not self._can_open(chain, resident):
+    def allocate(self, tokens: HashedTokens, limit: int, seconds_per_token: float = math.inf) -> Allocation | None:
+        """Reuse at most `limit` tokens, and reserve room to go on. Returns None if there is no room.
+
+        Lower tiers are used only if that is quicker than computing their tokens at `seconds_per_token`.
+        """
+        resident = start = self.resumable(tokens, limit)
+        if not self._can_allocate(tokens, resident):
             return None
-        if any(manager.tiers.tiers for manager in self._managers):
-            further = self.resumable(chain, limit, below=True)
-            if further > resident and self._fetching_pays(chain, further, (further - resident) * seconds_per_token):
+        if self.tiers:
+            further = self.resumable(tokens, limit, below=True)
+            if further > resident and self._loading_pays(tokens, further, (further - resident) * seconds_per_token):
                 start = further
-        # Where this chain leaves one that was seen before, another may well leave it too.
-        if len(self._managers) > 1 and (seen := max(one.resumable(chain, limit) for one in self._managers)) > start:
-            chain.fork_at(seen)
-        chain.resume_points.add(start)
-        return Opening(resident, start, [piece for manager in self._managers for piece in manager.open(chain, start)])
+        # Where this sequence leaves one that was seen before, another may well leave it too.
+        if len(self.managers) > 1 and (seen := max(one.resumable(tokens, limit) for one in self.managers)) > start:
+            tokens.fork_at(seen)
+        tokens.resume_points.add(start)
+        pieces = [piece for manager in self.managers for piece in manager.allocate(tokens, start)]
+        return Allocation(resident, Restore(pieces, start)) if pieces else Allocation(start, None)
 
-    def _can_open(self, chain: HashedTokens, start: int) -> bool:
-        return all(manager.can_open(chain, start) for manager in self._managers)
+    def _can_allocate(self, tokens: HashedTokens, start: int) -> bool:
+        return all(manager.can_allocate(tokens, start) for manager in self.managers)
 
-    def _fetching_pays(self, chain: HashedTokens, start: int, seconds_saved: float) -> bool:
-        tiers = [found.tier for manager in self._managers for found in manager.needed(chain, start) if found.tier]
+    def _loading_pays(self, tokens: HashedTokens, start: int, seconds_saved: float) -> bool:
+        tiers = [match.tier for manager in self.managers for match in manager.needed(tokens, start) if match.tier]
         if sum(tier.seconds_per_block for tier in tiers) <= seconds_saved:
-            return self._can_open(chain, start)
+            return self._can_allocate(tokens, start)
         for tier in set(tiers):
-            tier.timed(0)  # or one slow moment would rule it out for good
+            tier.timed(0)  # Otherwise one slow moment would rule the tier out for good.
         return False
 
-    def extend(self, chain: HashedTokens, length: int) -> bool:
-        return all(manager.extend(chain, length) for manager in self._managers)
+    def extend(self, tokens: HashedTokens, length: int) -> bool:
+        return all(manager.extend(tokens, length) for manager in self.managers)
 
-    def publish(self, chain: HashedTokens, length: int) -> None:
-        for manager in self._managers:
-            manager.publish(chain, length)
+    def span(self, tokens: HashedTokens, ids: Sequence[int], start: int, outputs: int = 1) -> Span:
+        """Where the states of these tokens go, in a step that is about to run and for which room has been made."""
+        tables: dict[LayerKind, list[int]] = {}
+        snapshots: dict[int, int] = {}
+        for manager in self.managers:
+            if isinstance(manager, RecurrentManager):
+                snapshots = manager.slots(tokens, start, start + len(ids))
+            else:
+                tables[manager.kind] = manager.block_table(tokens, start, start + len(ids))
+        return Span(ids, start, tables.get(LayerKind.FULL, ()), outputs, tables.get(LayerKind.WINDOW, ()), snapshots)
 
-    def close(self, chain: HashedTokens) -> None:
-        for manager in self._managers:
-            manager.close(chain)
+    def commit(self, tokens: HashedTokens, length: int) -> None:
+        for manager in self.managers:
+            manager.commit(tokens, length)
 
-    def clear(self, api_key: str | None) -> None:
-        for manager in self._managers:
+    def free(self, tokens: HashedTokens) -> None:
+        for manager in self.managers:
+            manager.free(tokens)
+
+    @property
+    def has_offloads_due(self) -> bool:
+        return any(tier.due for tier in self.tiers)
+
+    def transfers(self, restores: Iterable[Restore]) -> Transfers:
+        """What must be moved before the next step, once its spans are made. `finish_offloads` must follow."""
+        copies: list[Copy] = []
+        loads: list[Load] = []
+        for restore in restores:
+            loads += restore.take_arrived(_LOADS_IN_A_STEP - len(loads))
+        for load in loads:
+            self._by_kind[load.kind].lower.before_writing([load.target])
+        for manager in self.managers:
+            manager.lower.before_writing(manager.copies)
+            manager.lower.offload_some(_OFFLOADS_IN_A_STEP)
+            copies += [Copy(manager.kind, source, target) for target, source in manager.copies.items()]
+            manager.copies.clear()
+        return Transfers([offload for tier in self.tiers for offload in tier.offloads], copies, loads)
+
+    def finish_offloads(self, offloaded: Offloaded) -> None:
+        for tier in self.tiers:
+            tier.finish_offloads(offloaded)
+
+    def expire(self, used_before: float) -> None:
+        for holder in (*self.managers, *self.tiers):
+            holder.pool.expire(used_before)
+        if self.directory:
+            self.directory.expire(used_before)
+
+    def clear(self, api_key: str | None) -> Future[None] | None:
+        """Forget one key's states. With a cache directory, the future says when their files are gone."""
+        for manager in self.managers:
             manager.clear(api_key)
+        return self.directory.clear(api_key) if self.directory else None
+
+    def close(self) -> None:
+        if self.directory:
+            self.directory.close()

@@ -8,15 +8,14 @@ from hotzone.compression.conversation import Conversation, digest
 from hotzone.compression.folds.catalogue import SMALL_GRANITE_FOLDS
 from hotzone.compression.modes import Mode
 from hotzone.compression.policy import Policy
-from hotzone.compression.records import RecordStore
 from hotzone.compression.session import Cache, SessionEngine, Size
-from hotzone.models.families.config import ModelConfig
-from hotzone.models.footprint import Footprint
-from hotzone.server.chat.prompt import echoes, retrieval
+from hotzone.server.chat.prompt import echoes, limits, retrieval
 from hotzone.server.chat.prompt.builder import PromptBuilder
 from hotzone.server.chat.prompt.template import ChatTemplate
 from hotzone.server.chat.prompt.tools import as_first_seen
 from hotzone.server.chat.sessions import history
+from hotzone.server.chat.sessions.outline import Outline, PastTurn
+from hotzone.server.chat.sessions.store import SessionStore
 from hotzone.server.chat.types import ChatRequest, Turn
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import ContextOverflowError, RequestError
@@ -24,85 +23,105 @@ from hotzone.server.engine.request import ContextOverflowError, RequestError
 _SMALL_MODEL = 10**9  # parameters
 
 
-def for_model(policy: Policy, config: ModelConfig) -> Policy:
+def for_model(policy: Policy, family: str, parameters: int) -> Policy:
     """Models differ in what they can read. Where `hotzone eval` has shown that of a model, its defaults follow."""
-    is_small_granite = config.family.name == "Granite" and Footprint.of(config).parameters < _SMALL_MODEL
+    is_small_granite = family == "Granite" and parameters < _SMALL_MODEL
     return replace(policy, model_folds=SMALL_GRANITE_FOLDS) if is_small_granite else policy
 
 
 class Preparer:
+    """Prepares turns, and records them once their prompts are computed. Both may take a while."""
+
     def __init__(
         self,
         template: ChatTemplate,
-        records: RecordStore,
+        store: SessionStore,
+        *,
         mode: Mode,
         policy: Policy,
         engine: Engine | None = None,
         end_tokens: Collection[int] = (),
     ) -> None:
-        self._template, self._records, self._mode, self._engine = template, records, mode, engine
+        self._template, self._store, self._engine = template, store, engine
+        self._mode, self._policy = mode, policy
         self._splicer = echoes.Splicer(template.control_tokens, end_tokens)
         self._sessions = SessionEngine(template.control_tokens.count, policy)
         self.compressor_failures = 0
 
     def prepare(self, request: ChatRequest, *, read_only: bool = False) -> Turn:
-        """It may take a while, so call it off the event loop."""
+        """A turn that is `read_only` is only looked at, so it changes nothing and need not fit the context."""
         conversation, mode, engine = request.conversation, request.mode or self._mode, self._engine
-        outline = history.Outline.of(conversation)
+        context = engine.context if engine and not read_only else None
+        conversation.require_text()
+        limits.refuse_too_much_text(
+            limits.texts_of(conversation, request.template_variables), self._template.control_tokens
+        )
+        if context:
+            limits.refuse_if_it_cannot_fit(conversation, mode, self._policy, context)
+        outline = Outline.of(conversation)
         if mode.elides and retrieval.RETRIEVE in outline.tools:
             raise RequestError(f"the tool name {retrieval.RETRIEVE} is reserved in the modes token and auto")
-        records = self._records.of(request.scope, read_only=read_only)
+
+        records, memos = self._store.of(request.scope, read_only=read_only)
         tools = as_first_seen(conversation.tools, outline, records)
         plain = PromptBuilder(
-            self._template,
-            self._splicer,
-            request.template_variables,
-            request.ending,
-            records,
-            tools,
-            echoes.find_echoes(conversation, outline.prefixes, records),
-            engine.context if engine and not read_only else None,
+            template=self._template,
+            splicer=self._splicer,
+            variables=request.template_variables,
+            ending=request.ending,
+            memos=memos,
+            tools=tools,
+            ours=echoes.find_echoes(conversation, outline.prefixes, records),
+            context=context,
         )
         # The tool is offered before anything is elided, because adding it later would break the cached prefix.
         # A conversation with neither tools nor their results has nothing to elide.
         retrieves = mode.elides and bool(tools or "tool" in outline.roles)
         builder = replace(plain, tools=(*tools, retrieval.DEFINITION)) if retrieves else plain
 
-        known = _cache(engine, builder, request) if engine and mode is Mode.AUTO else None
-        plan = self._sessions.plan(conversation, mode, records, known, may_elide=request.constraints.allow_retrieval)
+        plan = self._sessions.plan(
+            conversation,
+            mode,
+            hot_levels=records.levels,
+            memos=memos,
+            cache=_cache(engine, builder, request) if engine and mode is Mode.AUTO else None,
+            may_elide=request.constraints.allow_retrieval,
+        )
         self.compressor_failures += 0 if read_only else plan.compressed.failures
         prompt = builder(plan.compressed.conversation)
         previous = history.previous_turn(outline, records)
         ttl = engine and engine.settings.cache_ttl
         needs_points = engine and not (read_only or engine.resumes_anywhere)
         return Turn(
-            request,
-            plan,
-            builder,
-            prompt,
-            plain,
-            outline,
-            previous,
+            request=request,
+            records=records,
+            plan=plan,
+            builder=builder,
+            prompt=prompt,
+            plain=plain,
+            outline=outline,
+            previous=previous,
             conversation_id=previous.conversation if previous else history.new_conversation(),
             expired=bool(ttl and previous and time.time() > previous.ended_at + ttl),
             resume_points=builder.resume_points(plan.compressed.conversation) if needs_points else (),
         )
 
-    def finalize(self, turn: Turn) -> history.PastTurn:
-        """Once the prompt is computed, even if the client then leaves."""
-        records, tokens, levels = turn.builder.records, turn.prompt.tokens, turn.plan.compressed.levels
-        self._sessions.finalize(turn.plan, records)
-        past = history.PastTurn(
-            turn.outline,
-            levels,
-            turn.retrieves,
-            len(tokens),
-            digest(tokens.tobytes()),
-            turn.conversation_id,
+    def finalize(self, turn: Turn) -> PastTurn:
+        """Call it once the prompt is computed, even if the client then leaves."""
+        tokens, levels = turn.prompt.tokens, turn.plan.compressed.levels
+        past = PastTurn(
+            outline=turn.outline,
+            levels=levels,
+            retrieves=turn.retrieves,
+            prompt_tokens=len(tokens),
+            prompt_digest=digest(tokens.tobytes()),
+            conversation=turn.conversation_id,
             stem_digest=digest(tokens[:-1].tobytes()),
             forms_digest=turn.plan.compressed.forms_digest(len(levels)),
         )
-        history.remember(past, turn.previous, records)
+        with turn.records.writing():
+            turn.records.put_levels(levels, turn.plan.new_prefixes)
+            history.remember(past, turn.previous, turn.records)
         return past
 
 
@@ -112,7 +131,7 @@ def _cache(engine: Engine, builder: PromptBuilder, request: ChatRequest) -> Cach
             tokens = builder(conversation).tokens
         except ContextOverflowError as overflow:
             return Size(overflow.tokens, 0)
-        return Size(len(tokens), engine.cached_tokens(tokens, request.scope))
+        return Size(len(tokens), engine.cached_tokens(tokens, request.scope).result())
 
     # An agent needs room to answer in, too.
     context = engine.context - min(engine.context // 16, request.sampling.max_tokens or 1024)

@@ -1,6 +1,7 @@
 """Chat turns on an engine: compress, render, generate, and report on the cache."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -13,16 +14,18 @@ from hotzone.compression.conversation import Message, digest
 from hotzone.compression.modes import Mode
 from hotzone.compression.policy import Policy
 from hotzone.server.chat.preparation import Preparer, for_model
-from hotzone.server.chat.prompt import echoes
 from hotzone.server.chat.prompt.template import ChatTemplate
 from hotzone.server.chat.reply.events import Event, Reported
 from hotzone.server.chat.reply.generation import Reply, RequestBuilder
-from hotzone.server.chat.sessions import history
+from hotzone.server.chat.sessions.outline import PastTurn
 from hotzone.server.chat.sessions.report import Report, report
-from hotzone.server.chat.sessions.upkeep import Memory
+from hotzone.server.chat.sessions.store import SessionStore
 from hotzone.server.chat.types import Turn
+from hotzone.server.chat.workers import Workers
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import Finish
+
+log = logging.getLogger("hotzone")
 
 
 class Finished(NamedTuple):
@@ -35,27 +38,34 @@ class Finished(NamedTuple):
 
 
 class Chat:
+    """Serves chat turns, whatever their dialect: `prepare` one, and then `run` it."""
+
     def __init__(
         self, engine: Engine, template: str | None = None, mode: Mode = Mode.CACHE, policy: Policy | None = None
     ) -> None:
         self.engine = engine
         self.template = ChatTemplate(engine.tokenizer, template)
-        self.policy = for_model(policy or Policy(), engine.core.runner.model.config)
-        self.memory = Memory(engine)
+        self.policy = for_model(policy or Policy(), engine.info.family, engine.info.parameters)
+        self.store = SessionStore(engine.info.stored_cache, engine.settings.cache_ttl)
+        engine.before_close.callback(self.store.close)
+        self.workers = Workers(engine.share_cpu)
         self.observers: list[Callable[[Finished], None]] = []
         """Each is called, off the event loop, before a turn's last event."""
         self._requests = RequestBuilder(engine, self.template)
         self.preparer = Preparer(
-            self.template, self.memory.records, mode, self.policy, engine, self._requests.end_tokens
+            self.template,
+            self.store,
+            mode=mode,
+            policy=self.policy,
+            engine=engine,
+            end_tokens=self._requests.end_tokens,
         )
         self.prepare = self.preparer.prepare
 
     def run(self, turn: Turn) -> AsyncGenerator[Event, None]:
         """A turn that cannot be served is refused here, before the first event is asked for."""
-        first = self._requests.request(turn, turn.prompt)
-        return self._events(
-            turn, [Reply(self._requests, turn, choice, first) for choice in range(turn.request.sampling.n)]
-        )
+        reply = partial(Reply, first=self._requests.request(turn, turn.prompt), requests=self._requests)
+        return self._events(turn, [reply(turn, n, workers=self.workers) for n in range(turn.request.sampling.n)])
 
     def reply_tokens(self, turn: Turn, reply: Message) -> list[int]:
         """A reply to the turn as the template writes it, up to its end token."""
@@ -68,31 +78,39 @@ class Chat:
         return tokens[: next((n + 1 for n, token in enumerate(tokens) if token in self._requests.end_tokens), None)]
 
     def clear(self, api_key: str | None = None) -> None:
-        """Forget one key's states and records."""
-        self.engine.clear_cache(api_key)
-        self.memory.clear(api_key)
+        """Forget one key's states and records. Raises OSError if any are left on disk."""
+        try:
+            self.engine.clear_cache(api_key)
+        finally:
+            self.store.clear(api_key)
 
     async def _events(self, turn: Turn, choices: list[Reply]) -> AsyncGenerator[Event, None]:
-        finalize = cache(partial(self.preparer.finalize, turn))
+        finalize = cache(lambda: self.workers.start(partial(self.preparer.finalize, turn)))
         async with aclosing(_merged([reply.events(finalize) for reply in choices])) as events:
             async for event in events:
                 yield event
-        for reply in choices:
-            meaning, last = reply.message.content_hash, reply.finishes[-1]
-            if turn.request.ending == "reply":
-                echoes.remember(digest(turn.outline.prefixes[-1], meaning), reply.rounds, turn.builder.records)
-            computed = last.prompt_tokens + min(len(reply.rounds[-1].tokens), max(0, last.generated_tokens - 1))
-            finalize().replies[meaning] = computed - len(turn.prompt.tokens)
-        history.remember(replace(finalize(), ended_at=time.time()), turn.previous, turn.builder.records)
-        yield Reported(await asyncio.to_thread(self._report, turn, choices[0]))
+        past = await finalize()
+        yield Reported(await self.workers.run(partial(self._finish, turn, past, choices)))
 
-    def _report(self, turn: Turn, reply: Reply) -> Report:
-        finish = reply.finishes[0]
-        result = report(
-            turn, finish.reused_tokens, self.engine.state_bytes(finish.reused_tokens), finish.prefill_seconds
-        )
+    def _finish(self, turn: Turn, past: PastTurn, choices: list[Reply]) -> Report:
+        records, name, computed = turn.records, turn.outline.prefixes[-1], {}
+        with records.writing():
+            for reply in choices:
+                content_hash, last = reply.message.content_hash, reply.finishes[-1]
+                if turn.request.ending == "reply":
+                    records.put_reply(digest(name, content_hash), reply.rounds)
+                end = last.prompt_tokens + min(len(reply.rounds[-1].tokens), max(0, last.generated_tokens - 1))
+                computed[content_hash] = end - len(turn.prompt.tokens)
+            records.put_turn(name, replace(past, replies=computed, ended_at=time.time()))
+
+        finish = choices[0].finishes[0]
+        reused = finish.reused_tokens
+        result = report(turn, reused, self.engine.state_bytes(reused), finish.prefill_seconds)
         for observer in self.observers:
-            observer(Finished(turn, reply.message, finish, result))
+            try:
+                observer(Finished(turn, choices[0].message, finish, result))
+            except Exception:
+                log.exception("An observer of turns failed, and the reply goes on without it")
         return result
 
 

@@ -11,7 +11,8 @@ from hotzone.compression.session import Plan
 from hotzone.server.cache.hashing import Scope
 from hotzone.server.chat.prompt.builder import Prompt, PromptBuilder
 from hotzone.server.chat.prompt.template import Ending
-from hotzone.server.chat.sessions.history import Outline, PastTurn
+from hotzone.server.chat.sessions.outline import Outline, PastTurn
+from hotzone.server.chat.sessions.records import Records
 from hotzone.server.engine.request import Sampling
 
 
@@ -34,6 +35,8 @@ class Constraints:
 
 @dataclass(frozen=True)
 class ChatRequest:
+    """What every dialect's request becomes."""
+
     conversation: Conversation
     sampling: Sampling = field(default_factory=Sampling)
     scope: Scope = field(default_factory=Scope)
@@ -48,7 +51,10 @@ class ChatRequest:
 
 @dataclass(frozen=True)
 class Turn:
+    """A request that has been prepared: compressed, rendered, tokenised, and matched with its previous turn."""
+
     request: ChatRequest
+    records: Records
     plan: Plan
     builder: PromptBuilder
     prompt: Prompt

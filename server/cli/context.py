@@ -34,13 +34,14 @@ def context(
         policy = options.policy(fold, no_fold, compressor, keep_tool)
         names, requests = zip(*_read(files), strict=True)
 
-        from hotzone.compression.records import RecordStore
         from hotzone.models.errors import ModelError
         from hotzone.models.families.parsing import read_config
+        from hotzone.models.footprint import Footprint
         from hotzone.models.loading.hub import locate
         from hotzone.models.tokenizer import TokenBytes, load_tokenizer
         from hotzone.server.chat.preparation import Preparer, for_model
         from hotzone.server.chat.prompt.template import ChatTemplate
+        from hotzone.server.chat.sessions.store import SessionStore
         from hotzone.server.inspect.breakdown import Contents, breakdown
         from hotzone.server.inspect.comparison import in_turn
 
@@ -49,10 +50,11 @@ def context(
         # With the window given, the tokenizer of a model that cannot be served is enough.
         with suppress(ModelError) if window else nullcontext():
             config = read_config(folder)
-            policy, window = for_model(policy, config), window or config.context
+            policy = for_model(policy, config.family.name, Footprint.of(config).parameters)
+            window = window or config.context
         assert window
         template = ChatTemplate(tokenizer, options.read_template(chat_template))
-        preparer, comparisons = Preparer(template, RecordStore(), compression, policy), []
+        preparer, comparisons = Preparer(template, SessionStore(), mode=compression, policy=policy), []
         for number, (turn, comparison) in enumerate(in_turn(requests, preparer, TokenBytes(tokenizer))):
             if comparison:
                 comparisons.append({"first": names[number - 1], "second": names[number], **comparison})

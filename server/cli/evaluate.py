@@ -83,8 +83,8 @@ def evaluate(
             settings = EngineSettings(
                 model or DEFAULT_MODEL, device, dtype, kv_cache_memory=kv_cache_memory, quantization=quantization
             )
-            engine = stack.enter_context(Engine(settings))
-            chat = Chat(engine, options.read_template(chat_template), policy=policy)
+            template = options.read_template(chat_template)
+            chat = Chat(stack.enter_context(Engine(settings)), template, policy=policy)
             name, respondent, policy = settings.model, LocalRespondent(chat), chat.policy
         names = only or [*modes, *(policy.folds if compressor else FOLDS.keys() - set(policy.removed))]
         trial = Trial(

@@ -27,7 +27,19 @@ def size(about: str) -> Any:
 
 
 def read_template(file: Path | None) -> str | None:
-    return file.read_text(encoding="utf-8-sig") if file else None
+    """Raises ValueError for a template that could serve no request."""
+    if file is None:
+        return None
+    from hotzone.server.chat.prompt.template import checked_template
+
+    try:
+        source = file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"the chat template {file} is not UTF-8 text") from error
+    if not source.strip():
+        raise ValueError(f"the chat template {file} is empty")
+    checked_template(source, f"the chat template {file}")
+    return source
 
 
 def policy(

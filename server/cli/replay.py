@@ -91,8 +91,8 @@ def replay(
                 kv_cache_memory,
                 quantization=quantization,
             )
-            engine = stack.enter_context(Engine(settings))
-            chat = Chat(engine, options.read_template(chat_template), policy=policy)
+            template = options.read_template(chat_template)
+            chat = Chat(stack.enter_context(Engine(settings)), template, policy=policy)
             player = LocalPlayer(chat, quality=quality)
         results = asyncio.run(
             _replay(sessions, modes, player, Disturbances(change_at or (), cold_at or (), cold_every))

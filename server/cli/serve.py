@@ -1,8 +1,8 @@
 """`hotzone serve`."""
 
 import ipaddress
-import logging
 import socket
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +12,7 @@ from hotzone.compression.modes import Mode
 from hotzone.server.cli import options, terminal
 from hotzone.server.cli.welcome import welcome
 from hotzone.server.engine.settings import DEFAULT_MODEL, EngineSettings
+from hotzone.server.logs import log_to_stderr
 
 
 def serve(
@@ -73,11 +74,11 @@ def serve(
         progress=True,
     )
     name = served_model_name or model
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("hotzone").setLevel(logging.INFO)
+    log_to_stderr()
 
-    with terminal.plain_errors():
-        listener = _bind(host, port)  # before the slow part, so that a busy port is reported at once
+    with terminal.plain_errors(), ExitStack() as stack:
+        # All that can be checked quickly is checked before the model is loaded.
+        listener = stack.enter_context(_bind(host, port))
         if not all(key.strip() for key in api_key or ()):
             raise ValueError("an --api-key is empty")
         if not (api_key or allow_unauthenticated or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
@@ -86,8 +87,10 @@ def serve(
             )
         if disk_cache_size is not None and not cache_dir:
             raise ValueError("--disk-cache-size needs --cache-dir")
-        template = options.read_template(chat_template)
-        policy = options.policy(fold, no_fold, compressor, keep_tool)
+
+        from hotzone.server.engine.hosts import CoreProcess
+
+        core = stack.enter_context(CoreProcess(settings))  # It loads while this process does its own imports.
 
         from hotzone.server.api.access import Access
         from hotzone.server.api.app import create_app, run
@@ -95,16 +98,16 @@ def serve(
         from hotzone.server.engine.engine import Engine
         from hotzone.server.inspect.recording import SessionRecorder
 
+        template, policy = options.read_template(chat_template), options.policy(fold, no_fold, compressor, keep_tool)
         recorders = [SessionRecorder(record)] if record else []
-        engine = Engine(settings)
+        engine = stack.enter_context(Engine(core))
         chat = Chat(engine, template, compression, policy)
         chat.observers += recorders
-        app = create_app(chat, name, Access(api_key or (), [host, *(allowed_host or ())], max_requests))
-
-    listener.listen()
-    terminal.say(welcome(engine, name, host, listener.getsockname()[1], needs_key=bool(api_key)), err=True)
-    with engine:
-        run(app, listener)
+        access = Access(api_key or (), [host, *(allowed_host or ())], max_requests)
+        app = create_app(chat, name, access)
+        listener.listen()
+        terminal.say(welcome(engine, name, host, listener.getsockname()[1], access), err=True)
+        run(app, engine, listener)
 
 
 def _bind(host: str, port: int) -> socket.socket:

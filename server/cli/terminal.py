@@ -24,9 +24,11 @@ def say(text: str, **style: Any) -> None:
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """What the user can put right gets one line, and no traceback."""
+    from hotzone.server.engine.request import EngineError
+
     try:
         yield
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, EngineError) as error:
         say(f"hotzone: {' '.join(str(error).splitlines())}", err=True)
         raise typer.Exit(1) from error
 

@@ -4,10 +4,10 @@ import secrets
 from collections import Counter
 from typing import Any
 
+from hotzone.server.cache.occupancy import Holding
 from hotzone.server.chat.service import Chat, Finished
 from hotzone.server.dashboard.journal import KEPT_TURNS, Journal
 from hotzone.server.dashboard.texts import Texts, Viewer
-from hotzone.server.engine.store import Holding
 
 _NAMED_CONVERSATIONS = 12  # in the map of a pool; more colours could not be told apart
 _OTHERS = ""

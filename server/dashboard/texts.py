@@ -6,8 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from hotzone.compression.conversation import Conversation, Message, digest
-from hotzone.compression.records import Records
-from hotzone.server.cache.hashing import Scope
+from hotzone.compression.memos import Memos
 from hotzone.server.chat.service import Chat, Finished
 from hotzone.server.dashboard.journal import Entry
 from hotzone.server.inspect.breakdown import Contents, breakdown, preview
@@ -16,20 +15,20 @@ from hotzone.server.inspect.prompt_diff import PromptDiff
 _TEXT_BYTES, _PROMPT_BYTES = 48 * 2**20, 16 * 2**20
 _LONGEST_SHOWN = 100_000  # characters of one message
 _NAME_BYTES = 60
-_ANY_SALT = "any"
+_UNSALTED, _SALTED = "unsalted", "salted"
 
 
 class Viewer(NamedTuple):
     api_key: str | None
-    is_local: bool
-    """Whether it is on the server's own machine."""
+    knows_secret: bool
+    """Whether it came by the link that the server printed when it started."""
 
     @property
-    def shelves(self) -> list[Scope]:
-        """Others may not see what was sent with no key, or with a salt, which keeps a key's users apart."""
-        if self.is_local:
-            return [Scope(self.api_key), Scope(self.api_key, _ANY_SALT)]
-        return [Scope(self.api_key)] if self.api_key else []
+    def shelves(self) -> list[str]:
+        """A key is a secret too. But a salt keeps one key's users apart, so the key alone does not show their text."""
+        if self.knows_secret:
+            return [_UNSALTED, _SALTED]
+        return [_UNSALTED] if self.api_key else []
 
 
 class _Names(NamedTuple):
@@ -46,17 +45,17 @@ class _Names(NamedTuple):
 class Texts:
     def __init__(self, chat: Chat) -> None:
         self._chat = chat
-        self._texts = chat.memory.further_store(_TEXT_BYTES)
+        self._texts = chat.store.further_memos(_TEXT_BYTES)
         # Only to show where the next turn differs. These are large, and soon of no use.
-        self._prompts = chat.memory.further_store(_PROMPT_BYTES)
+        self._prompts = chat.store.further_memos(_PROMPT_BYTES)
 
     def add(self, entry: Entry, finished: Finished) -> None:
         turn, miss = finished.turn, finished.report.miss
-        if turn.builder.records.read_only:  # the key was cleared while the turn ran
+        if turn.builder.memos.is_cleared:  # The key was cleared while the turn ran.
             return
         (api_key, salt), contents, tokens = turn.request.scope, Contents.of(turn), turn.prompt.tokens
-        owner = Scope(api_key, None if salt is None else _ANY_SALT)
-        texts, prompts, divergence = self._texts.of(owner), self._prompts.of(owner), None
+        shelf = _UNSALTED if salt is None else _SALTED
+        texts, prompts, divergence = self._texts.of(api_key, shelf), self._prompts.of(api_key, shelf), None
         if miss and turn.previous and (old := prompts.get("prompt", turn.previous.prompt_digest)):
             divergence = PromptDiff.between(old, tokens, self._chat.engine.token_bytes.spell)
         prompts.put("prompt", digest(tokens.tobytes()), value=tokens, size=tokens.__sizeof__())
@@ -103,10 +102,11 @@ class Texts:
 
     def _get(self, viewer: Viewer, *key: object) -> Any:
         """Looking at a text does not put off its expiry."""
-        return next(filter(None, (self._texts.get(shelf, key, refresh=False) for shelf in viewer.shelves)), None)
+        shelves = (self._texts.of(viewer.api_key, shelf, read_only=True) for shelf in viewer.shelves)
+        return next(filter(None, (shelf.get(*key) for shelf in shelves)), None)
 
 
-def _keep(message: Message, texts: Records) -> bytes:
+def _keep(message: Message, texts: Memos) -> bytes:
     name = digest(message.content_hash, message.tool_call_id or "", *(call.id for call in message.tool_calls))
     if texts.get("message", name) is None:
         # A call's arguments are held twice: as text, and parsed.

@@ -1,225 +1,302 @@
-"""One step of the engine: schedule, run the model, sample, and hand out the results."""
+"""The engine core: the one owner of the scheduler and the cache, and the loop that steps them."""
 
 import logging
-import threading
 import time
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple, NoReturn
 
-from transformers import PreTrainedTokenizerFast
-
-from hotzone.models.tokenizer import TokenBytes
-from hotzone.server.engine.disk_tier import Disk
-from hotzone.server.engine.execution import sampler
-from hotzone.server.engine.execution.pending_step import PendingStep, Sample, ScheduledSequence
-from hotzone.server.engine.execution.runner import ModelRunner
-from hotzone.server.engine.output.request_state import Listener, RequestState
-from hotzone.server.engine.request import ContextOverflowError, EngineError, Output, Request, RequestError, Sampling
+from hotzone.server.cache.hashing import Scope
+from hotzone.server.cache.kv_cache import KVCache
+from hotzone.server.cache.occupancy import holdings, occupancy
+from hotzone.server.cache.transfers import Offloaded
+from hotzone.server.engine import messages
+from hotzone.server.engine.messages import Answer, Command, Counters, Event, Stats, StepOutputs
+from hotzone.server.engine.output.acceptance import accept_tokens
+from hotzone.server.engine.output.grammar import Matcher
+from hotzone.server.engine.output.request_state import ReplyRules, RequestState
+from hotzone.server.engine.request import EngineError, Grammar, Output, Request, Sampling
+from hotzone.server.engine.scheduling.costs import CostMeter
 from hotzone.server.engine.scheduling.drafting import Drafter, EarlierReplies
+from hotzone.server.engine.scheduling.plan import Draw, PendingStep, Runner, ScheduledSequence, StepPlan, StepResult
 from hotzone.server.engine.scheduling.planner import Planner
 from hotzone.server.engine.scheduling.scheduler import Scheduler
-from hotzone.server.engine.store import Store
 
 log = logging.getLogger("hotzone")
 
+_POLL_SECONDS = 0.0005
+"""Between looks at the disk's worker or the grammar compiler, while there is nothing else to do."""
+_EXPIRY_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class CoreSettings:
+    rules: ReplyRules
+    token_budget: int
+    max_running: int
+    streaming_budget: int
+    speculation: bool
+    overlap: bool
+    draws_drafts_at_once: bool
+    ttl: float | None
+    clock: Callable[[], float] = time.time
+
+
+class _Launched(NamedTuple):
+    plan: StepPlan
+    step: PendingStep
+
 
 @dataclass
-class Counters:
-    """Since the start."""
+class _FailedStep:
+    """A launch that raised. It fails when it is waited for, so that the step before it is taken first."""
 
-    prompt_tokens: int = 0
-    reused_tokens: int = 0
-    computed_tokens: int = 0
-    """Every token that went through the model, whether of a prompt, generated, or after a preemption."""
-    generated_tokens: int = 0
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
+    error: Exception
+    offloaded: Offloaded = field(default_factory=dict)
+
+    def wait(self) -> NoReturn:
+        raise self.error
+
+    def sample(self, draws: Sequence[Draw]) -> NoReturn:
+        raise self.error
 
 
 class EngineCore:
-    """The engine without its thread. `lock` guards the scheduler and the cache, and is free while the model runs."""
+    """Only one thread ever calls it, so it has no lock. Other threads put `commands` in its queue, and get events."""
 
     def __init__(
-        self,
-        runner: ModelRunner,
-        tokenizer: PreTrainedTokenizerFast,
-        store: Store,
-        disk: Disk | None,
-        *,
-        defaults: Sampling,
-        end_tokens: frozenset[int],
-        context: int,
-        token_budget: int,
-        max_running: int,
-        streaming_budget: int,
-        speculation: bool,
-        overlap: bool,
+        self, runner: Runner, cache: KVCache, settings: CoreSettings, compile_grammar: Callable[[Grammar], Matcher]
     ) -> None:
-        self.runner = runner
-        self.tokenizer = tokenizer
-        self.token_bytes = TokenBytes(tokenizer)
-        self.defaults = defaults
-        self.end_tokens = end_tokens
-        self.context = context
-        self.store, self.disk = store, disk
-        self.cache = store.cache
-        self.scheduler: Scheduler[RequestState] = Scheduler(self.cache, token_budget, max_running, streaming_budget)
-        self.planner = Planner(self.scheduler, store)
+        self.runner, self.cache, self.settings = runner, cache, settings
+        self.commands: SimpleQueue[Command] = SimpleQueue()
+        self.emit: Callable[[Event], object] = lambda event: None
+        self.scheduler: Scheduler[RequestState] = Scheduler(
+            cache, settings.token_budget, settings.max_running, settings.streaming_budget
+        )
+        self.planner = Planner(
+            self.scheduler, cache, overlap=settings.overlap, draws_drafts_at_once=settings.draws_drafts_at_once
+        )
         self.counters = Counters()
-        self.sample: Sample = sampler.sample
-        """Tests and benchmarks may put their own in its place."""
-        self.lock = threading.RLock()
-        self._cancelled: list[RequestState] = []
-        self._speculation, self._overlap = speculation, overlap
+        self._states: dict[int, RequestState] = {}
+        """The sequences that have not ended, by their ids."""
+        self._ids = count()
+        self._launched: _Launched | None = None
+        self._outputs: list[tuple[int, Output | Exception]] = []
         self._replies = EarlierReplies()
-        self._ahead: PendingStep | None = None
-
-    def check(self, request: Request) -> None:
-        """Raises RequestError if the request cannot be served."""
-        prompt = request.prompt
-        if not prompt:
-            raise RequestError("the prompt is empty")
-        if len(prompt) >= self.context:
-            raise ContextOverflowError(len(prompt), self.context - 1)
-        self.check_tokens("prompt", prompt)
-        self.check_tokens("logit_bias", request.sampling.logit_bias.keys())
-        if request.score_from is not None and not 1 <= request.score_from <= len(prompt):
-            raise RequestError(f"score_from must be between 1 and {len(prompt)}")
-
-    def check_tokens(self, name: str, tokens: Collection[int]) -> None:
-        vocabulary = self.runner.model.config.vocabulary
-        for token in (min(tokens, default=0), max(tokens, default=0)):
-            if not 0 <= token < vocabulary:
-                raise RequestError(f"{name} has the token id {token}, but ids run from 0 to {vocabulary - 1}")
-
-    def add(self, request: Request, listener: Listener) -> list[RequestState]:
-        """Queue the request's choices. The later ones reuse the first one's prompt, like any concurrent request."""
-        self.check(request)
-        generations = [
-            RequestState(
-                request,
-                choice,
-                self.cache.chain(request.prompt, request.scope),
-                listener,
-                context=self.context,
-                end_tokens=self.end_tokens,
-                token_bytes=self.token_bytes,
-            )
-            for choice in range(request.sampling.n)
-        ]
-        with self.lock:
-            for generation in generations:
-                self.scheduler.add(generation)
-            self.planner.settled = False
-        return generations
-
-    def cancel(self, generations: Iterable[RequestState]) -> None:
-        """Takes effect before the next step: this one may be writing to their blocks."""
-        with self.lock:
-            self._cancelled += (generation for generation in generations if not generation.ended)
-
-    def fail(self, generations: Iterable[RequestState], message: str) -> None:
-        with self.lock:
-            for generation in [generation for generation in generations if not generation.ended]:
-                self._end(generation)
-                generation.listener(EngineError(message))
-
-    def clear(self, api_key: str | None) -> None:
-        with self.lock:
-            self.cache.clear(api_key)
-            self._replies.clear(api_key)
-            for generation in self.scheduler.running:
-                generation.drafter = None if generation.chain.scope.api_key == api_key else generation.drafter
-
-    def expire(self) -> None:
-        if self.store.ttl:
-            with self.lock:
-                self.store.expire(time.time() - self.store.ttl)
-                self._replies.expire(time.time() - self.store.ttl)
+        self._compile_grammar, self._compiler = compile_grammar, ThreadPoolExecutor(1, "hotzone-grammar")
+        self._awaited: dict[int, tuple[Future[Any], Callable[[Future[Any]], None]]] = {}
+        """By command id: work on another thread, and what to do here once it is done."""
+        self._stopping = False
 
     @property
     def busy(self) -> bool:
-        return self.scheduler.busy or self.store.busy
+        return bool(self._launched or self._awaited) or self.scheduler.busy or self.cache.has_offloads_due
 
-    def step(self) -> None:
-        self.expire()
-        flight, self._ahead = self._ahead, None
-        with self.lock:
-            # A step in the air may be writing to their blocks, but whatever reuses those is queued behind it.
-            while self._cancelled:
-                self._end(self._cancelled.pop())
-            works = flight.works if flight else self.planner.next_step()
-            restored = self.store.transfer(self.scheduler)
-        if works:
-            self._run(works, flight)
-        elif not restored:
-            time.sleep(0.0005)  # for the disk, and to let other threads have the lock
+    def run(self) -> None:
+        """Serve until a `Stop` has been carried out. It raises if the engine can serve no more."""
+        while self.busy or not self._stopping:
+            if not self.step() and (self.busy or not self._stopping):
+                timeout = _POLL_SECONDS if self.busy else _EXPIRY_SECONDS if self.settings.ttl else None
+                with suppress(Empty):
+                    self._handle(self.commands.get(timeout=timeout))
 
-    def _run(self, works: list[ScheduledSequence], flight: PendingStep | None = None) -> None:
+    def step(self) -> bool:
+        """Launch the next step, and then take the results of the last. Returns whether there was either."""
+        self._drain_commands()
+        previous = self._launched
+        plan = self._plan(after=previous)
+        self._launched = self._launch(plan) if plan else None
+        if previous:
+            self._update(*previous)
+        if self._outputs:
+            outputs, self._outputs = self._outputs, []
+            self.emit(StepOutputs(outputs, self.planner.meter.costs))
+        return bool(plan or previous)
+
+    def _plan(self, after: _Launched | None) -> StepPlan | None:
+        """While a step is pending, another can be planned only if overlap is on and it is mere decoding."""
+        if after is None:
+            return self.planner.plan()
+        return None if isinstance(after.step, _FailedStep) else self.planner.plan_after(after.plan, self._states)
+
+    def _launch(self, plan: StepPlan) -> _Launched:
+        step: PendingStep
         try:
-            flight = flight or PendingStep(self.runner, self.sample, works)
-        except Exception as error:  # out of memory, most likely. Nothing is published, so the cache stays right
-            log.exception("A step failed")
-            if len(works) == 1:
-                self.fail([works[0].generation], f"the model failed: {error}")
-            for work in works if len(works) > 1 else ():  # alone, so that only the one at fault fails
-                self.planner.settled = False
-                self._run([work])
-            return
-        try:
-            self._ahead = self._launch_ahead(flight)
-        except Exception:  # this step is still sound, and the next is planned again once its tokens are known
-            log.exception("A step failed")
-        try:
-            self._land(flight)
+            step = self.runner.launch(plan)
         except Exception as error:
-            log.exception("Sampling failed")
-            self.fail((work.generation for work in works), f"sampling failed: {error}")
+            step = _FailedStep(error)
+        self.cache.finish_offloads(step.offloaded)
+        return _Launched(plan, step)
 
-    def _launch_ahead(self, flight: PendingStep) -> PendingStep | None:
-        if not (self._overlap and flight.can_be_followed):
-            return None
-        with self.lock:
-            works = self.planner.step_after(flight.works)
-        return PendingStep(self.runner, self.sample, works, after=flight) if works else None
+    def _update(self, plan: StepPlan, step: PendingStep) -> None:
+        # A sequence may have ended while its step was pending. Whatever reuses its blocks is queued behind that step.
+        sequences = {self._states[one.id]: one for one in plan.sequences if one.id in self._states}
+        try:
+            result = step.wait()
+        except Exception as error:
+            self._recover(plan, error)
+            return
+        self._measure(plan, result, [state for state in sequences if not state.generated])
+        accepted = accept_tokens(sequences, step, result)
+        for state, scheduled in sequences.items():
+            if state.id in accepted.errors:
+                self._fail(state, accepted.errors[state.id])
+            elif state.id in accepted.outputs:
+                self._advance(state, scheduled, accepted.outputs[state.id])
+        if accepted.failure:
+            self._recover(plan, accepted.failure)
 
-    def _land(self, flight: PendingStep) -> None:
-        seconds, spans = flight.seconds(), [work.span for work in flight.works]
-        total = sum(len(span.tokens) for span in spans)
-        starting = {work.generation for work in flight.works if not work.generation.generated}
-        for generation, span, *_ in flight.works:
-            generation.prefill_seconds += seconds * len(span.tokens) / total if generation in starting else 0
-        results = list(flight.land())
-        with self.lock:
-            self.counters.computed_tokens += total
-            self.planner.meter.observe(spans, seconds)
-            for work, outputs in results:
-                if isinstance(outputs, EngineError):
-                    self._end(work.generation)
+    def _measure(self, plan: StepPlan, result: StepResult, prefilling: list[RequestState]) -> None:
+        lengths = {one.id: len(one.span.tokens) for one in plan.sequences}
+        total = sum(lengths.values())
+        self.counters.computed_tokens += total
+        for state in prefilling:
+            state.prefill_seconds += result.seconds * lengths[state.id] / total
+        if plan.sequences:
+            self.planner.meter.observe([one.span for one in plan.sequences], result.seconds)
+        # The disk's worker times its own reading, which is what takes the time there.
+        for tier in self.cache.tiers if plan.transfers.loads else ():
+            if not tier.writes_through:
+                tier.timed(result.seconds_per_load)
+
+    def _advance(self, state: RequestState, scheduled: ScheduledSequence, outputs: list[Output]) -> None:
+        """Only the accepted part of a draft is committed."""
+        counters, right_guesses = self.counters, max(0, len(outputs) - 1)
+        self.scheduler.advance(state, len(scheduled.span.tokens) - len(scheduled.draft) + right_guesses)
+        if not outputs:
+            return
+        output, scope = Output.joined(outputs), state.tokens.scope
+        self._outputs.append((state.request_id, output))
+        counters.drafted_tokens += len(scheduled.draft)
+        counters.accepted_tokens += right_guesses
+        counters.generated_tokens += len(output.tokens)
+        if state.generated == len(output.tokens):  # This is its first output.
+            self.cache.hits[scope.api_key] += bool(state.reused)
+            counters.prompt_tokens += len(state.request.prompt)
+            counters.reused_tokens += state.reused
+            if self.settings.speculation and not output.finish:
+                state.drafter = Drafter(self._replies.of(scope), state.tokens.ids)
+        if output.finish:
+            if state.drafter and state.tokens.cacheable:
+                self._replies.add(scope, state.tokens.ids[len(state.request.prompt) :], self.settings.clock())
+            self._end(state)
+
+    def _recover(self, plan: StepPlan, error: Exception) -> None:
+        """A step has failed, most likely for want of memory. Its sequences are tried again, each by itself.
+
+        One that then fails again gets the error. If even the smallest step fails after that, the device is lost.
+        """
+        log.warning("A step failed: %s", _summary(error))
+        self._launched = None  # A step that was launched behind it has read its tokens.
+        suspects = [self._states[one.id] for one in plan.sequences if one.id in self._states]
+        if len(plan.sequences) == 1 and suspects and suspects[0].is_suspect:
+            log.error("A request failed by itself too", exc_info=error)
+            self._fail(suspects.pop(), EngineError(f"the model failed: {_summary(error)}"))
+            self.runner.probe()
+        self.scheduler.recover(suspects)
+
+    def _fail(self, state: RequestState, error: Exception) -> None:
+        self._outputs.append((state.request_id, error))
+        self._end(state)
+
+    def _end(self, state: RequestState) -> None:
+        del self._states[state.id]
+        self.scheduler.remove(state)
+
+    def _drain_commands(self) -> None:
+        while not self.commands.empty():
+            self._handle(self.commands.get())
+        for id in [id for id, (future, _) in self._awaited.items() if future.done()]:
+            future, resume = self._awaited.pop(id)
+            resume(future)
+        if ttl := self.settings.ttl:
+            self.cache.expire(self.settings.clock() - ttl)
+            self._replies.expire(self.settings.clock() - ttl)
+
+    def _handle(self, command: Command) -> None:
+        scheduler = self.scheduler
+        match command:
+            case messages.Add(id, request) if request.grammar:
+                compiled = self._compiler.submit(self._compile_grammar, request.grammar)
+                self._awaited[id] = compiled, partial(self._add_compiled, command)
+            case messages.Add():
+                self._add(command)
+            case messages.Abort(id):
+                self._awaited.pop(id, None)
+                for state in [state for state in self._states.values() if state.request_id == id]:
+                    self._end(state)
+            case messages.Clear(id, api_key):
+                self._replies.clear(api_key)
+                if removal := self.cache.clear(api_key):
+                    self._awaited[id] = removal, lambda done: self._answer(id, done.exception())
                 else:
-                    self._record(work, outputs, work.generation in starting)
-        for work, outputs in results:
-            if outputs:
-                work.generation.listener(outputs if isinstance(outputs, EngineError) else Output.joined(outputs))
+                    self._answer(id, None)
+            case messages.GetCachedTokens(id, tokens, scope):
+                self._answer(id, self.cache.resumable(self.cache.hashed(tokens, scope), len(tokens), below=True))
+            case messages.GetStats(id, api_keys):
+                pools = occupancy(self.cache, {state.tokens: state.restore for state in scheduler.running}, api_keys)
+                sizes = len(scheduler.running), len(scheduler.waiting), scheduler.preemptions
+                self._answer(id, Stats(pools, *sizes, replace(self.counters)))
+            case messages.GetHoldings(id, api_key):
+                self._answer(id, holdings(self.cache, (state.tokens for state in scheduler.running), api_key))
+            case messages.ShareCpu(wanted):
+                self.runner.share_cpu(wanted)
+            case messages.Signalled():
+                self.emit(command)
+            case messages.Stop():
+                self._stopping = True
+                self._awaited.clear()
+                for state in list(self._states.values()):
+                    self._end(state)
 
-    def _record(self, work: ScheduledSequence, outputs: list[Output], starting: bool) -> None:
-        generation, counters, accepted = work.generation, self.counters, max(0, len(outputs) - 1)
-        self.scheduler.advance(generation, len(work.span.tokens) - len(work.draft) + accepted)
-        counters.drafted_tokens += len(work.draft)
-        counters.accepted_tokens += accepted
-        counters.generated_tokens += sum(len(output.tokens) for output in outputs)
-        if outputs and starting:
-            self.store.hits[generation.chain.scope.api_key] += bool(generation.reused)
-            counters.prompt_tokens += len(generation.request.prompt)
-            counters.reused_tokens += generation.reused
-        if outputs and outputs[-1].finish:
-            if generation.drafter:
-                self._replies.add(generation.chain.scope, generation.chain.tokens[len(generation.request.prompt) :])
-            self._end(generation)
-        elif outputs and starting and self._speculation:
-            generation.drafter = Drafter(self._replies.of(generation.chain.scope), generation.chain.tokens)
+    def _answer(self, id: int, value: object) -> None:
+        self.emit(Answer(id, value))
 
-    def _end(self, generation: RequestState) -> None:
-        if not generation.ended:
-            generation.ended, self.planner.settled = True, False
-            self.scheduler.remove(generation)
+    def _add_compiled(self, added: messages.Add, compiled: Future[Matcher]) -> None:
+        if isinstance(error := compiled.exception(), Exception):
+            self._outputs.append((added.id, error))
+        else:
+            self._add(added, compiled.result())
+
+    def _add(self, added: messages.Add, matcher: Matcher | None = None) -> None:
+        """The later choices reuse the first one's prompt, as any concurrent request would."""
+        request = added.request
+        for choice in range(request.sampling.n):
+            state = RequestState(
+                self.cache.hashed(request.prompt, request.scope),
+                added,
+                id=next(self._ids),
+                choice=choice,
+                rules=self.settings.rules,
+                matcher=matcher.fork() if matcher else None,
+            )
+            self._states[state.id] = state
+            self.scheduler.add(state)
+
+    def warm_up(self) -> None:
+        """Compile the kernels now, and leave no trace of it. Raises EngineError if the model cannot run."""
+
+        def raise_errors(event: Event) -> None:
+            for _, output in event.outputs if isinstance(event, StepOutputs) else ():
+                if isinstance(output, Exception):
+                    raise output
+
+        emit, self.emit = self.emit, raise_errors
+        prompt = [0] * min(self.settings.rules.context - 1, 40)
+        sampling = Sampling(max_tokens=2, top_p=0.9, ignore_eos=True)
+        self._add(messages.Add(-1, Request(prompt, sampling, Scope("warm-up")), arrived=0))
+        for state in self._states.values():
+            state.tokens.cacheable = False
+        while self.busy:
+            self.step()
+        self.cache.hits.clear()
+        self.emit, self.counters, self.planner.meter = emit, Counters(), CostMeter()
+
+
+def _summary(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__

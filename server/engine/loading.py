@@ -1,90 +1,170 @@
-"""From settings to a core that is ready to step."""
+"""From settings to an engine core that is ready to step."""
+
+import errno
+import logging
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import NamedTuple
 
 import torch
 
 from hotzone.kernels.backend import select_kernels
 from hotzone.kernels.reference import Kernels
-from hotzone.kernels.spans import LayerKind
+from hotzone.kernels.spans import BLOCK_SIZE, LayerKind
 from hotzone.models.decoder import Decoder
 from hotzone.models.errors import ModelError
 from hotzone.models.families.parsing import read_config
+from hotzone.models.footprint import Footprint
 from hotzone.models.loading.builder import Builder
 from hotzone.models.loading.hub import locate
 from hotzone.models.loading.weights import Checkpoint, RandomWeights
 from hotzone.models.states import states_of
-from hotzone.models.tokenizer import load_tokenizer
-from hotzone.server.engine.core import EngineCore
+from hotzone.models.tokenizer import TokenBytes, load_tokenizer
+from hotzone.server.cache.block_pool import BlockPool
+from hotzone.server.cache.kv_cache import KVCache
+from hotzone.server.cache.managers.attention import AttentionManager
+from hotzone.server.cache.managers.recurrent import RecurrentManager
+from hotzone.server.cache.tiers.directory import CacheDirectory
+from hotzone.server.cache.tiers.disk import DiskTier
+from hotzone.server.cache.tiers.identity import Fingerprint, identify, stamp, stored_name
+from hotzone.server.cache.tiers.tier import HostTier, Tier
+from hotzone.server.engine.core import CoreSettings, EngineCore
 from hotzone.server.engine.execution import memory, pool_sizes
 from hotzone.server.engine.execution.graphs import GraphRecorder, cuda_recorder
 from hotzone.server.engine.execution.runner import ModelRunner
-from hotzone.server.engine.lower_tiers import claim_directory, lower_tiers
+from hotzone.server.engine.messages import Ready, StoredCache
+from hotzone.server.engine.output.grammar import GrammarCompiler
+from hotzone.server.engine.output.request_state import ReplyRules
 from hotzone.server.engine.request import Sampling
 from hotzone.server.engine.settings import EngineSettings
-from hotzone.server.engine.store import Store
-from hotzone.server.sizes import format_size
+
+log = logging.getLogger("hotzone")
 
 
-def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: GraphRecorder | None = None) -> EngineCore:
+class Loaded(NamedTuple):
+    core: EngineCore
+    runner: ModelRunner
+    ready: Ready
+
+
+def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: GraphRecorder | None = None) -> Loaded:
     """Raises ValueError, with one line for the user, if the settings cannot be served."""
-    kernels = kernels or select_kernels(settings.device, settings.dtype)
-    on_gpu, dummy = kernels.device.type == "cuda", settings.load_format == "dummy"
+    try:
+        with torch.inference_mode():
+            return _load(settings, kernels or select_kernels(settings.device, settings.dtype), recorder)
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        advice = "lower --kv-cache-memory, or choose a smaller or quantised model"
+        raise ModelError(f"memory ran out while loading ({str(error).partition('. ')[0]}): {advice}") from error
+
+
+def _load(settings: EngineSettings, kernels: Kernels, recorder: GraphRecorder | None) -> Loaded:
+    on_gpu, dummy, int8 = kernels.device.type == "cuda", settings.load_format == "dummy", bool(settings.quantization)
     if on_gpu:
         torch.cuda.set_device(kernels.device)
+    token_budget = settings.token_budget or (8192 if on_gpu else 512)
+    max_running = min(token_budget, settings.max_running or (256 if on_gpu else 64))
 
+    # Whatever can be refused from the config alone is refused before the weights are downloaded.
     folder = locate(settings.model, weights=False)
-    config = read_config(folder)  # refuses an unsupported model before its weights are downloaded
+    config = read_config(folder)
     if (settings.max_model_len or 0) > config.context:
         raise ModelError(
             f"--max-model-len {settings.max_model_len} is more than the model's {config.context} positions"
         )
-    int8 = settings.quantization == "int8"
-    memory.refuse_if_too_large(config, kernels, int8=int8)
-    token_budget = settings.token_budget or (8192 if on_gpu else 512)
-    max_running = min(token_budget, settings.max_running or (256 if on_gpu else 64))
+    footprint, states = Footprint.of(config), states_of(config, kernels.dtype)
+    memory.refuse_if_too_large(footprint, config.scheme, kernels, int8=int8)
     sliding = pool_sizes.sliding_blocks(config, token_budget)
-
-    def units_in(size: int) -> dict[LayerKind, int]:
-        return pool_sizes.share_out(size, states_of(config, kernels.dtype), sliding, settings.max_model_len)
-
     if settings.kv_cache_memory is not None:
-        units_in(settings.kv_cache_memory)  # so that too small a pool is refused before the slow part
+        pool_sizes.share_out(settings.kv_cache_memory, states, sliding, settings.max_model_len)
 
     tokenizer = load_tokenizer(folder, required=not dummy)
     placement = config.scheme, kernels.device, kernels.dtype
     weights = RandomWeights(*placement) if dummy else Checkpoint(locate(settings.model, weights=True), *placement)
+    stamps = {file: stamp(file) for file in weights.files}
     model = Decoder(Builder(config, weights, kernels, int8), progress=settings.progress)
-
     memory.return_freed_memory()
-    units = units_in(_pool_bytes(settings, model, token_budget, max_running))
-    runner = ModelRunner(model, units, token_budget, max_running)
+
+    pool_bytes = memory.pool_bytes(settings.kv_cache_memory, model, token_budget, max_running)
+    blocks = pool_sizes.share_out(pool_bytes, states, sliding, settings.max_model_len)
+    block_bytes = {kind: state.size for kind, state in states.items()}
+    host_bytes = memory.host_tier_bytes(settings.host_cache_memory, kernels.device, beside=pool_bytes)
+    shares = _shares(blocks, block_bytes)
+    host_slots = {kind: int(host_bytes * shares[kind]) // block_bytes[kind] for kind in blocks if host_bytes}
+    runner = ModelRunner(model, blocks, token_budget=token_budget, max_running=max_running, host_slots=host_slots)
     if settings.graphs and (recorder or (on_gpu and kernels.capturable)):
         runner.record_graphs(recorder or cuda_recorder())
 
-    end_tokens = {*config.end_tokens, tokenizer.eos_token_id} - {None}
-    model.identity = repr((weights.identity, str(kernels.dtype), int8, kernels.stored_name, config.text))
-    disk = claim_directory(settings, model)
-    return EngineCore(
-        runner,
-        tokenizer,
-        Store(runner, lower_tiers(settings, runner, disk), token_budget, settings.cache_ttl),
-        disk,
+    fingerprint = Fingerprint(stamps, str(kernels.dtype), int8, kernels.stored_name, config.text)
+    tiers: dict[LayerKind, list[Tier]] = {kind: [HostTier(kind, slots)] for kind, slots in host_slots.items()}
+    identity, stored_cache = "", None
+    with ExitStack() as on_error:
+        if directory := _open_directory(settings):
+            on_error.callback(directory.close)
+            identity = identify(fingerprint, directory)
+            stored_cache = StoredCache(directory.path, directory.limit, stored_name(identity))
+            for kind, size in block_bytes.items():
+                disk = DiskTier(kind, directory, model=stored_cache.model, block_bytes=size, share=shares[kind])
+                tiers.setdefault(kind, []).append(disk)
+        on_error.pop_all()
+    managers = [
+        _manager(kind, BlockPool(size), tiers.get(kind, []), window=config.window, token_budget=token_budget)
+        for kind, size in blocks.items()
+    ]
+
+    ready = Ready(
+        tokenizer=tokenizer,
+        family=config.family.name,
+        parameters=footprint.parameters,
+        device=str(kernels.device),
+        dtype=str(kernels.dtype).removeprefix("torch."),
+        vocabulary=config.vocabulary,
+        context=settings.max_model_len or pool_sizes.longest_context(config, blocks, sliding),
+        window=config.window,
+        block_bytes=block_bytes,
+        end_tokens=frozenset({*config.end_tokens, tokenizer.eos_token_id} - {None}),
         defaults=Sampling(**config.sampling_defaults),
-        end_tokens=frozenset(end_tokens),
-        context=settings.max_model_len or pool_sizes.longest_context(config, units, sliding),
+        stored_cache=stored_cache,
+    )
+    core_settings = CoreSettings(
+        rules=ReplyRules(ready.context, ready.end_tokens, TokenBytes(tokenizer).as_text),
         token_budget=token_budget,
         max_running=max_running,
         streaming_budget=384 if on_gpu else 192,
         speculation=settings.speculation,
         overlap=on_gpu if settings.overlap is None else settings.overlap,
+        draws_drafts_at_once=on_gpu,
+        ttl=settings.cache_ttl,
     )
+    cache = KVCache(managers, BLOCK_SIZE, identity, directory)
+    core = EngineCore(runner, cache, core_settings, GrammarCompiler(tokenizer, config.vocabulary).compile)
+    return Loaded(core, runner, ready)
 
 
-def _pool_bytes(settings: EngineSettings, model: Decoder, token_budget: int, max_running: int) -> int:
-    size = settings.kv_cache_memory
-    if size is None:
-        return memory.default_pool_bytes(model, token_budget, max_running)
-    if size > (free := memory.free_bytes(model.kernels.device)):
-        raise ModelError(
-            f"--kv-cache-memory asks for {format_size(size)}, but {format_size(free)} are free beside the weights"
-        )
-    return size
+def _shares(blocks: Mapping[LayerKind, int], block_bytes: Mapping[LayerKind, int]) -> dict[LayerKind, float]:
+    """A lower tier's room is shared among the kinds of layer as the device's is."""
+    total = sum(blocks[kind] * block_bytes[kind] for kind in blocks)
+    return {kind: blocks[kind] * block_bytes[kind] / total for kind in blocks}
+
+
+def _manager(
+    kind: LayerKind, pool: BlockPool, tiers: list[Tier], *, window: int, token_budget: int
+) -> AttentionManager | RecurrentManager:
+    if kind is LayerKind.RECURRENT:
+        return RecurrentManager(pool, BLOCK_SIZE, tiers)
+    if kind is LayerKind.WINDOW:
+        return AttentionManager(pool, BLOCK_SIZE, tiers, window=window, step=max(2, token_budget))
+    return AttentionManager(pool, BLOCK_SIZE, tiers)
+
+
+def _open_directory(settings: EngineSettings) -> CacheDirectory | None:
+    if settings.cache_dir is None:
+        return None
+    try:
+        return CacheDirectory(settings.cache_dir, settings.disk_cache_size)
+    except BlockingIOError:
+        log.warning("Another server is using %s, so this one keeps no cache on disk", settings.cache_dir)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise ModelError(f"cannot use --cache-dir {settings.cache_dir}: {error.strerror}") from error
+        log.warning("The disk of %s is full, so no cache is kept there", settings.cache_dir)
+    return None

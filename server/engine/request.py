@@ -3,13 +3,15 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from hotzone.server.cache.hashing import Scope
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 10_000
+MAX_STOP_TOKENS = 10_000
 
 
 class RequestError(ValueError):
@@ -74,24 +76,29 @@ class Sampling:
             raise RequestError("logit_bias values must be between -100 and 100")
         if isinstance(self.stop, str) or len(self.stop) > MAX_STOP_STRINGS:
             raise RequestError(f"stop must be a list of at most {MAX_STOP_STRINGS} strings")
+        if any(len(stop) > MAX_STOP_CHARACTERS for stop in self.stop):
+            raise RequestError(f"a stop string may have at most {MAX_STOP_CHARACTERS:,} characters")
+        if len(self.stop_token_ids) > MAX_STOP_TOKENS:
+            raise RequestError(f"stop_token_ids may have at most {MAX_STOP_TOKENS:,} entries")
 
     @property
     def greedy(self) -> bool:
         return self.temperature < 1e-5 or self.top_k == 1 or self.top_p == 0
 
 
-class Grammar(Protocol):
-    def fork(self) -> "Grammar":
-        """A copy that goes on by itself."""
+class Grammar(NamedTuple):
+    """What a reply has to match."""
 
-    def allowed(self) -> bytes:
-        """A bit for each token that may come next, lowest first. Raises EngineError if it cannot tell."""
-
-    def accept(self, token: int) -> None: ...
+    lark: str
+    """In llguidance's dialect of Lark."""
+    end_tokens: frozenset[int]
+    """Any of these may follow once the grammar is complete."""
 
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt of token ids, and how to continue it."""
+
     prompt: Sequence[int]
     sampling: Sampling = field(default_factory=Sampling)
     scope: Scope = field(default_factory=Scope)
@@ -106,6 +113,8 @@ class Request:
     """Lengths of the prompt's prefixes that later requests are likely to go on from, besides the whole."""
     label: str = ""
     """The name under which `Engine.holdings` counts its blocks."""
+    group: str = ""
+    """Requests with the same name here have one request's share of the device between them."""
 
 
 class Logprob(NamedTuple):

@@ -9,6 +9,8 @@ DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 
 @dataclass(frozen=True)
 class EngineSettings:
+    """Most fields are the flags of `hotzone serve`, under the same names."""
+
     model: str = DEFAULT_MODEL
     """A hub name or a folder."""
     device: str = "auto"
@@ -31,5 +33,5 @@ class EngineSettings:
     speculation: bool = True
     graphs: bool = True
     overlap: bool | None = None
-    """Whether a step is launched before the last one has landed. By default, on a GPU."""
+    """Whether a step is launched before the last one's tokens have reached the host. By default, on a GPU."""
     progress: bool = False

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -13,12 +12,13 @@ import torch
 from hotzone.kernels.batch_builder import BatchBuilder
 from hotzone.kernels.parameters import DeltaShape
 from hotzone.kernels.spans import Span
-from hotzone.server.engine.engine import Engine
+from hotzone.server.engine.loading import Loaded
 from hotzone.server.engine.request import Logprob, Request, Sampling
 from hotzone.server.engine.settings import EngineSettings
 from hotzone.server.gpu_check import kernels
 from hotzone.server.gpu_check.kernels import TOLERANCE, Heads
 from hotzone.server.gpu_check.rig import Rig
+from hotzone.server.testing.driver import generate_together
 from hotzone.server.testing.oracle import Oracle
 from hotzone.server.testing.tiny_models import TINY_MODELS, save_random_model
 
@@ -66,15 +66,11 @@ def _prompts(rig: Rig) -> list[list[int]]:
     return [stem, *(stem[:cut] + rng.choices(range(256), k=5) for cut in (len(stem) - 3, 20))]
 
 
-def _replies(engine: Engine, prompts: list[list[int]], tokens: int) -> list[list[Logprob]]:
+def _replies(loaded: Loaded, prompts: list[list[int]], tokens: int) -> list[list[Logprob]]:
     """Generated together, with equal seeds."""
     sampling = Sampling(max_tokens=tokens, seed=0, logprobs=5, ignore_eos=True)
-
-    def reply(prompt: list[int]) -> list[Logprob]:
-        return [logprob for output in engine.generate(Request(prompt, sampling)) for logprob in output.logprobs]
-
-    with ThreadPoolExecutor(len(prompts)) as threads:
-        return list(threads.map(reply, prompts))
+    outputs = generate_together(loaded.core, [Request(prompt, sampling) for prompt in prompts])
+    return [output.logprobs for output in outputs]
 
 
 def _saved(scratch: Path, family: str) -> Path:
@@ -91,8 +87,8 @@ def engine_against_transformers(rig: Rig, scratch: Path) -> Iterator[Check]:
             str(folder), kv_cache_memory=2**22, token_budget=48 if rig.toy else 256, max_running=8
         )
         for graphs in (False, True)[: 1 + thorough]:
-            with rig.engine(replace(settings, graphs=graphs, overlap=graphs), torch.float32) as engine:
-                replies[graphs] = _replies(engine, prompts, tokens)
+            loaded = rig.load(replace(settings, graphs=graphs, overlap=graphs), torch.float32)
+            replies[graphs] = _replies(loaded, prompts, tokens)
             error = max(oracle.errors(*pair).max().item() for pair in zip(prompts, replies[graphs], strict=True))
             yield Check(f"{family} in float32 against transformers, graphs={graphs}", error, 1e-3)
         if not thorough:
@@ -100,8 +96,7 @@ def engine_against_transformers(rig: Rig, scratch: Path) -> Iterator[Check]:
         firsts = [torch.tensor([reply[1].value for reply in replies[graphs]]) for graphs in (False, True)]
         yield Check(f"{family}, graphs against eager", (firsts[0] - firsts[1]).abs().max().item(), 1e-4)
 
-        with rig.engine(replace(settings, graphs=not rig.toy), rig.half) as engine:
-            (reply,) = _replies(engine, prompts[:1], tokens)
+        (reply,) = _replies(rig.load(replace(settings, graphs=not rig.toy), rig.half), prompts[:1], tokens)
         sequence, start = [*prompts[0], *(logprob.token for logprob in reply)], len(prompts[0])
         theirs = Oracle(folder, rig.half).distributions(sequence, start) - oracle.distributions(sequence, start)
         ours = oracle.errors(prompts[0], reply).mean().item()
@@ -111,21 +106,19 @@ def engine_against_transformers(rig: Rig, scratch: Path) -> Iterator[Check]:
 def bytes_against_allocator(rig: Rig, scratch: Path) -> Iterator[Check]:
     """What the engine reports for its pool, and for one cached prompt, is memory that really exists."""
     settings = EngineSettings(str(_saved(scratch, "qwen3")), kv_cache_memory=2**24, graphs=False)
-    with rig.engine(settings, rig.half) as engine:
-        (pool,) = engine.core.runner.pools.values()
-        with torch.inference_mode():
-            pool.zero_()
-        _replies(engine, _prompts(rig)[:1], 1)
-        stats = engine.stats().tiers["device"]
-        written = pool.transpose(0, 1).flatten(1).any(dim=1).sum().item() * pool[:, 0].nbytes
-        yield Check("cached bytes against blocks written", abs(stats.cached * engine.block_bytes - written), 0)
+    loaded = rig.load(settings, rig.half)
+    (pool,), (manager,) = loaded.runner.pools.values(), loaded.core.cache.managers
+    block_bytes = loaded.ready.block_bytes[manager.kind]
+    _replies(loaded, _prompts(rig)[:1], 1)
+    written = pool.transpose(0, 1).flatten(1).any(dim=1).sum().item() * pool[:, 0].nbytes
+    yield Check("cached bytes against blocks written", abs(manager.pool.cached * block_bytes - written), 0)
 
-        allocated = pool.untyped_storage().nbytes()
-        if not rig.toy:
-            before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-            pool.untyped_storage().resize_(0)
-            allocated = before - torch.cuda.memory_stats()["requested_bytes.all.current"]
-        yield Check("pool bytes against the allocator", abs(stats.total * engine.block_bytes - allocated), 0)
+    allocated = pool.untyped_storage().nbytes()
+    if not rig.toy:
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        pool.untyped_storage().resize_(0)
+        allocated = before - torch.cuda.memory_stats()["requested_bytes.all.current"]
+    yield Check("pool bytes against the allocator", abs(manager.pool.size * block_bytes - allocated), 0)
 
 
 def lower_tiers(rig: Rig, scratch: Path) -> Iterator[Check]:
@@ -134,15 +127,16 @@ def lower_tiers(rig: Rig, scratch: Path) -> Iterator[Check]:
     for family, (name, (host, disk)) in product(_ONE_OF_EACH_KIND[: 1 if rig.toy else None], tiers.items()):
         folder = _saved(scratch, family)
         settings = EngineSettings(str(folder), kv_cache_memory=2**22, host_cache_memory=host, cache_dir=disk)
-        with rig.engine(replace(settings, graphs=False), torch.float32) as engine:
-            _replies(engine, [prompt], 1)
-            with engine.core.lock:
-                for manager in engine.core.store.managers.values():
-                    while manager.pool.cached:
-                        manager.pool.evict()
-            _replies(engine, [[1]], 1)
-            (reply,) = _replies(engine, [prompt], 1)
-            restored = engine.stats().tiers[name].hits
+        loaded = rig.load(replace(settings, graphs=False), torch.float32)
+        cache = loaded.core.cache
+        _replies(loaded, [prompt], 1)
+        for manager in cache.managers:
+            while manager.pool.cached:
+                manager.pool.evict()
+        _replies(loaded, [[1]], 1)
+        (reply,) = _replies(loaded, [prompt], 1)
+        restored = sum(tier.hits.total() for tier in cache.tiers)
+        cache.close()
         error = Oracle(folder).errors(prompt, reply).max().item() if restored else 1
         yield Check(f"{family} restored from {name}, against transformers", error, 1e-3)
 
@@ -152,12 +146,13 @@ def forward_never_waits(rig: Rig, scratch: Path) -> Iterator[Check]:
     spans = [Span([1] * 90, 0, [0, 1], 1, [0, 1], {90: 0}), Span([1], 70, [2, 3], 1, [2, 3], {70: 1, 71: 2})]
     for family in () if rig.toy else _ONE_OF_EACH_KIND:
         settings = EngineSettings(str(_saved(scratch, family)), kv_cache_memory=2**22, graphs=False)
-        with rig.engine(settings, rig.half) as engine, torch.inference_mode():
-            runner, waits = engine.core.runner, 0
+        (core, runner, _), waits = rig.load(settings, rig.half), 0
+        core.warm_up()
+        with torch.inference_mode():
             batch = BatchBuilder(spans, runner.model.tiling).batch(runner.device)
             torch.cuda.set_sync_debug_mode("error")
             try:
-                runner.model.forward(batch, runner.memory)
+                runner.model.forward(batch, runner.caches)
             except RuntimeError:
                 waits = 1
             finally:

@@ -12,7 +12,8 @@ from torch import Tensor
 from hotzone.kernels.reference import Kernels
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.execution.graphs import Step
-from hotzone.server.engine.loading import load
+from hotzone.server.engine.hosts import CoreThread
+from hotzone.server.engine.loading import Loaded, load
 from hotzone.server.engine.settings import EngineSettings
 
 
@@ -46,13 +47,15 @@ class Rig:
 
         return GpuKernels(self.device, dtype, Card(multiprocessors=4, shared_memory=99 * 1024) if self.toy else None)
 
-    def engine(self, settings: EngineSettings, dtype: torch.dtype) -> Engine:
+    def load(self, settings: EngineSettings, dtype: torch.dtype) -> Loaded:
         if self.toy:
             settings = replace(settings, max_running=3, kv_cache_memory=settings.kv_cache_memory or 2**22)
         if settings.host_cache_memory is None:
             settings = replace(settings, host_cache_memory=0)
-        recorder = rerun_in_place if self.toy else None
-        return Engine(settings, partial(load, kernels=self.kernels(dtype), recorder=recorder))
+        return load(settings, self.kernels(dtype), rerun_in_place if self.toy else None)
+
+    def engine(self, settings: EngineSettings, dtype: torch.dtype) -> Engine:
+        return Engine(CoreThread(settings, partial(self.load, dtype=dtype)))
 
     def seconds(self, work: Callable[[], object]) -> float:
         """The median device time of a call."""

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig
 
 from hotzone.kernels.spans import BLOCK_SIZE, LayerKind, Span
+from hotzone.models.families.parsing import read_config
 from hotzone.models.footprint import Footprint
 from hotzone.server.cache.hashing import Scope
 from hotzone.server.engine.engine import Engine
@@ -86,9 +87,9 @@ def models(rig: Rig, scratch: Path, ceilings: Ceilings) -> Iterator[str]:
 
 def _describe(name: str, engine: Engine, speed: Speed, streams: int, ceilings: Ceilings) -> str:
     """The shares are given where every token meets every weight: not with experts, or layers that prefill skips."""
-    model, prefill_share, decode_share = engine.core.runner.model, "", ""
-    if not (model.shares_kv or any(layer.experts for layer in model.config.layers)):
-        config, full = model.config, model.config.attention[LayerKind.FULL]
+    config, prefill_share, decode_share = read_config(Path(engine.settings.model)), "", ""
+    if all(layer.stores and not layer.experts for layer in config.layers):
+        full = config.attention[LayerKind.FULL]
         weights = sum(outputs * inputs for outputs, inputs in Footprint.of(config).matrices)
         queries = sum(layer.kind is LayerKind.FULL for layer in config.layers) * full.heads * full.head_size
         flops = 2 * (weights + queries * speed.context)

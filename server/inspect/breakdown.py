@@ -78,7 +78,7 @@ def breakdown(contents: Contents, template: ChatTemplate, window: int) -> dict[s
 
 def _definitions(contents: Contents, template: ChatTemplate) -> Iterator[Part]:
     """Each takes what it adds beside another tool, in the template's own way of writing them."""
-    alone = Conversation((Message("user", "?"),), (PROBE_TOOL,))
+    alone = Conversation((Message.of("user", "?"),), (PROBE_TOOL,))
 
     def size(conversation: Conversation) -> int:
         return len(template.control_tokens.encode(template.render(conversation, contents.variables)))

@@ -6,7 +6,7 @@ from typing import Any
 
 from hotzone.models.tokenizer import TokenBytes
 from hotzone.server.chat.preparation import Preparer
-from hotzone.server.chat.sessions.history import PastTurn
+from hotzone.server.chat.sessions.outline import PastTurn
 from hotzone.server.chat.sessions.report import report
 from hotzone.server.chat.types import ChatRequest, Turn
 from hotzone.server.inspect.prompt_diff import PromptDiff

@@ -44,6 +44,7 @@ class SessionRecorder:
             messages[-1]["content"] = begun + finished.reply.content
         session = {"messages": messages, "tools": request.conversation.tools}
         try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # Someone may have deleted it.
             write_whole(file, json.dumps(session, ensure_ascii=False).encode(errors="replace"))
         except OSError as error:
             log.warning("Cannot record a conversation: %s", error)

@@ -68,8 +68,10 @@ def read_documents(file: Path) -> list[Document]:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{file}, line {line}: not UTF-8 text; save it as UTF-8") from error
-    except (RecursionError, ConversationError) as error:
+    except RecursionError as error:
         raise ValueError(f"{file}: the JSON is nested too deeply") from error
+    except ConversationError as error:
+        raise ValueError(f"{file}: {error}") from error
     if not values:
         raise ValueError(f"{file}, line 1: the file is empty")
     if all(isinstance(value, dict) and "role" in value for _, value in values):
@@ -88,6 +90,8 @@ def _values(text: str) -> Iterator[tuple[int, Any]]:
 
 
 def _session(name: str, fields: dict[str, Any]) -> Session:
-    if not read_conversation(fields.get("messages"), fields.get("tools")).messages:
+    conversation = read_conversation(fields.get("messages"), fields.get("tools"))
+    conversation.require_text()
+    if not conversation.messages:
         raise ConversationError("there are no messages")
     return Session(name, fields["messages"], fields.get("tools") or [])

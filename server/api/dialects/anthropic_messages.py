@@ -3,132 +3,195 @@
 import json
 import uuid
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 from fastapi import APIRouter, Response
-from pydantic import BaseModel, Field
+from pydantic import BeforeValidator, Discriminator, Field, Tag
 
-from hotzone.compression.conversation import Conversation, Message, ToolCall
-from hotzone.compression.openai_format import expect, optional_text, read_part, read_role, read_text, read_tools
+from hotzone.compression.conversation import ContentPart, Conversation, Message, TextPart, Tool, ToolCall
+from hotzone.compression.openai_format import (
+    ROLES,
+    Content,
+    Json,
+    Markable,
+    Verbatim,
+    Wire,
+    WirePart,
+    WireRole,
+    as_parts,
+    cache_marks,
+    distinct_tools,
+    read_parts,
+)
 from hotzone.server.api.context import Server, ThisServer
-from hotzone.server.api.dialects.bodies import TextRoute
+from hotzone.server.api.dialects.bodies import TextRoute, by_type
 from hotzone.server.api.dialects.chat_body import ChatBody, respond
 from hotzone.server.api.dialects.content_blocks import BlockWriter, ContentBlock
 from hotzone.server.api.errors import Failure
-from hotzone.server.api.streaming import Json
 from hotzone.server.chat.types import ChatRequest, Constraints, Turn
-from hotzone.server.engine.request import Sampling
+from hotzone.server.engine.request import RequestError, Sampling
 
 router = APIRouter(route_class=TextRoute)
 
-_BILLING_HEADER = "x-anthropic-billing-header:"  # Claude Code's, and different each time
-_SIGNATURE = "hotzone"  # clients drop a thinking block that has none
+_BILLING_HEADER = "x-anthropic-billing-header:"  # Claude Code starts its system prompt with this, and it varies.
+_SIGNATURE = "hotzone"  # Clients drop a thinking block that has none.
+_TOOL_FIELDS = {"name": "name", "description": "description", "input_schema": "parameters", "strict": "strict"}
 
 
-class ToolChoice(BaseModel):
+class ToolUse(Markable):
+    type: Literal["tool_use"]
+    id: str | None = None
+    name: str
+    input: Any = None
+
+
+class ToolResult(Markable):
+    type: Literal["tool_result"]
+    tool_use_id: str | None = None
+    content: Content = []
+
+
+class Thinking(Markable):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str | None = None
+
+
+InputBlock: TypeAlias = Annotated[
+    Annotated[ToolUse, Tag("ToolUse")]
+    | Annotated[ToolResult, Tag("ToolResult")]
+    | Annotated[Thinking, Tag("Thinking")]
+    | Annotated[WirePart, Tag("WirePart")],
+    Discriminator(by_type(ToolUse, ToolResult, Thinking, otherwise=WirePart)),
+]
+
+
+class InputMessage(Markable):
+    role: WireRole
+    content: Annotated[
+        list[InputBlock], BeforeValidator(as_parts, json_schema_input_type=str | list[InputBlock] | None)
+    ] = []
+
+    def read(self, index: int) -> Iterator[Message]:
+        """A user's message holds tool results as blocks. Each becomes a message of its own."""
+        parts: list[ContentPart] = []
+        thoughts, calls, has_results = [], [], False
+        for number, block in enumerate(self.content):
+            place = f"messages[{index}].content[{number}]"
+            match block:
+                case ToolResult():
+                    has_results, result = True, read_parts(block.content, f"{place}.content")
+                    marks = cache_marks([self, block, *block.content])
+                    yield Message("tool", result, tool_call_id=block.tool_use_id, index=index, cache_marks=marks)
+                case ToolUse():
+                    calls.append(
+                        ToolCall(block.id or "", block.name, json.dumps(block.input or {}, ensure_ascii=False))
+                    )
+                case Thinking():
+                    thoughts.append(block.thinking or "")
+                case WirePart():
+                    parts.append(block.read(place))
+        if has_results and not parts:
+            return
+        message = Message(
+            role=ROLES[self.role],
+            parts=tuple(parts),
+            reasoning="".join(thoughts) or None,
+            tool_calls=tuple(calls),
+            index=index,
+            cache_marks=cache_marks([self, *(block for block in self.content if not isinstance(block, ToolResult))]),
+        )
+        # An assistant's blocks are pieces of one stream, so no line break goes between them.
+        texts = [part.text for part in parts if isinstance(part, TextPart)]
+        yield message.with_text("".join(texts)) if message.role == "assistant" and texts[1:] else message
+
+
+class InputTool(Verbatim, Markable):
+    name: str | None = None
+    input_schema: Json | None = None
+
+    def read(self) -> Tool:
+        if self.name is None:
+            raise RequestError("a tool with an input_schema needs a name")
+        function = {ours: self.sent[theirs] for theirs, ours in _TOOL_FIELDS.items() if theirs in self.sent}
+        return {"type": "function", "function": function}
+
+
+class InputToolChoice(Wire):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool | None = None
 
 
-class OutputFormat(BaseModel):
+class ThinkingConfig(Wire):
+    type: Literal["enabled", "disabled"] | str | None = None
+
+
+class SchemaFormat(Wire):
     schema_: Json = Field(alias="schema")
 
 
-class OutputConfig(BaseModel):
-    format: OutputFormat | None = None
+class OutputConfig(Wire):
+    format: SchemaFormat | None = None
 
 
 class MessagesBody(ChatBody):
-    messages: list[Json]
-    system: str | list[Any] | None = None
-    tools: list[Json] | None = None
-    tool_choice: ToolChoice | None = None
+    messages: list[InputMessage]
+    system: Content = []
+    tools: list[InputTool] | None = None
+    tool_choice: InputToolChoice | None = None
     max_tokens: int | None = None
     stop_sequences: list[str] | None = None
-    thinking: Json | None = None
+    thinking: ThinkingConfig | None = None
     output_config: OutputConfig | None = None
-    output_format: OutputFormat | None = None
+    output_format: SchemaFormat | None = None
 
     def request(self, defaults: Sampling, owner: str | None) -> ChatRequest:
-        messages = [*self._system(), *(part for index, item in enumerate(self.messages) for part in _read(item, index))]
+        messages = [*self._system(), *(one for index, item in enumerate(self.messages) for one in item.read(index))]
         # Tools that Anthropic would run itself, such as its web search, have no schema and are passed over.
-        tools = [_as_function(tool) for tool in self.tools or () if "input_schema" in tool]
-        choice = self.tool_choice or ToolChoice()
+        tools = distinct_tools(tool.read() for tool in self.tools or () if "input_schema" in tool.sent)
+        choice = self.tool_choice or InputToolChoice()
         output = (self.output_config and self.output_config.format) or self.output_format
         constraints = Constraints(
-            "required" if choice.type in ("any", "tool") else "none" if choice.type == "none" else "auto",
-            (choice.name,) if choice.type == "tool" else None,
-            not (choice.disable_parallel_tool_use or choice.type == "tool"),
-            output.schema_ if output else None,
+            calls="required" if choice.type in ("any", "tool") else "none" if choice.type == "none" else "auto",
+            only=(choice.name,) if choice.type == "tool" else None,
+            several_calls=not (choice.disable_parallel_tool_use or choice.type == "tool"),
+            schema=output.schema_ if output else None,
             strict=True,
         )
-        prefilled = bool(
+        prefilled = (
             messages and messages[-1].role == "assistant" and messages[-1].content and not messages[-1].tool_calls
         )
         return self.assemble(
-            owner,
-            Conversation(tuple(messages), read_tools(tools)),
-            self.sampling(defaults, stop=self.stop_sequences),
-            constraints,
-            self.thinking.get("type") != "disabled" if self.thinking else None,
-            "open" if prefilled else "reply",
+            Conversation(tuple(messages), tools),
+            owner=owner,
+            sampling=self.sampling(defaults, stop=self.stop_sequences),
+            constraints=constraints,
+            thinks=self.thinking.type != "disabled" if self.thinking else None,
+            tools=self.tools or (),
+            ending="open" if prefilled else "reply",
         )
 
     def _system(self) -> list[Message]:
-        blocks = self.system if isinstance(self.system, list) else [self.system or ""]
-        texts = (read_part(block, f"system[{index}]") for index, block in enumerate(blocks))
-        kept = (text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text for text in texts)
-        return [Message("system", text)] if (text := "\n".join(filter(None, kept))) else []
+        parts = (_without_billing_header(part) for part in read_parts(self.system, "system"))
+        kept = tuple(part for part in parts if part != TextPart(""))
+        return [Message("system", kept, cache_marks=cache_marks(self.system))] if kept else []
 
 
-def _as_function(tool: Json) -> Json:
-    names = {"name": "name", "description": "description", "input_schema": "parameters", "strict": "strict"}
-    return {"type": "function", "function": {ours: tool[theirs] for theirs, ours in names.items() if theirs in tool}}
-
-
-def _read(item: Json, index: int) -> Iterator[Message]:
-    """A user's message holds tool results as blocks. Each becomes a message of its own."""
-    place, content = f"messages[{index}]", item.get("content")
-    role = read_role(item, place)
-    texts, thoughts, calls, results = [], [], [], 0
-    blocks: list[Any] = content if isinstance(content, list) else [read_text(content, f"{place}.content")]
-    for number, block in enumerate(blocks):
-        here = f"{place}.content[{number}]"
-        match block.get("type") if isinstance(block, dict) else None:
-            case "tool_result":
-                results += 1
-                text = read_text(block.get("content"), f"{here}.content")
-                yield Message("tool", text, tool_call_id=optional_text(block, "tool_use_id", here), index=index)
-            case "tool_use":
-                arguments = json.dumps(block.get("input") or {}, ensure_ascii=False)
-                calls.append(
-                    ToolCall(
-                        optional_text(block, "id", here) or "",
-                        expect(block.get("name"), str, f"{here}.name"),
-                        arguments,
-                    )
-                )
-            case "thinking":
-                thoughts.append(optional_text(block, "thinking", here) or "")
-            case "redacted_thinking":
-                pass
-            case _:
-                texts.append(read_part(block, here))
-    if texts or not results:
-        # An assistant's blocks are pieces of one stream.
-        text = ("" if role == "assistant" else "\n").join(texts)
-        yield Message(role, text, "".join(thoughts) or None, tuple(calls), index=index)
+def _without_billing_header(part: ContentPart) -> ContentPart:
+    if isinstance(part, TextPart) and part.text.startswith(_BILLING_HEADER):
+        return TextPart(part.text.partition("\n")[2])
+    return part
 
 
 @router.post("/v1/messages")
 async def messages(body: MessagesBody, server: ThisServer) -> Response:
-    return await respond(body, server, lambda turn: _MessageWriter(turn, server))
+    return await respond(body, server, lambda turn: _MessageWriter(body, turn, server))
 
 
 @router.post("/v1/messages/count_tokens")
-def count_tokens(body: MessagesBody, server: ThisServer) -> Json:
-    return {"input_tokens": len(body.prepare(server, read_only=True).prompt.tokens)}
+async def count_tokens(body: MessagesBody, server: ThisServer) -> Json:
+    turn = await server.chat.workers.run(lambda: body.prepare(server, read_only=True))
+    return {"input_tokens": len(turn.prompt.tokens)}
 
 
 def _usage(prompt: int, reused: int, generated: int) -> Json:
@@ -142,7 +205,7 @@ def _usage(prompt: int, reused: int, generated: int) -> Json:
 
 
 class _MessageWriter(BlockWriter):
-    def __init__(self, turn: Turn, server: Server) -> None:
+    def __init__(self, body: MessagesBody, turn: Turn, server: Server) -> None:
         super().__init__()
         self._head = {
             "id": f"msg_{uuid.uuid4().hex}",
@@ -150,17 +213,19 @@ class _MessageWriter(BlockWriter):
             "role": "assistant",
             "model": server.model_name,
         }
-        tokens = turn.prompt.tokens
-        # The stream opens before the engine has counted. Its last event corrects this.
-        self._expected = _usage(len(tokens), server.engine.cached_tokens(tokens[:-1], turn.request.scope), 0)
+        tokens, self._prompt_tokens = turn.prompt.tokens, len(turn.prompt.tokens)
+        self._cached = server.engine.cached_tokens(tokens[:-1], turn.request.scope) if body.stream else None
 
     def start(self) -> Iterable[Json]:
+        """Its usage is what the cache held when the request arrived. The stream's last event corrects that."""
+        asked = self._cached
+        cached = asked.result() if asked and asked.done() and not asked.exception() else 0
         message: Json = {
             **self._head,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": self._expected,
+            "usage": _usage(self._prompt_tokens, cached, 0),
         }
         return [{"type": "message_start", "message": message}]
 

@@ -1,23 +1,30 @@
 """Reading request bodies: what the dialects share."""
 
+import asyncio
 from collections.abc import Callable, Coroutine
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, get_args
 
 from fastapi import HTTPException, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field
 
 from hotzone.compression.conversation import ConversationError, parse_json
+from hotzone.compression.openai_format import Wire
 from hotzone.server.cache.hashing import Scope
 from hotzone.server.engine.request import Sampling
+
+_LONG_BODY = 2**18
+"""In characters. Checking a longer one on the event loop could stall other clients' streams."""
+_LONGEST_SALT = 4096
 
 
 class _TextRequest(Request):
     async def json(self) -> Any:
         try:
-            return parse_json((await self.body()).decode("utf-8-sig", "replace"))
-        except ConversationError as error:  # FastAPI would word anything else for us
+            text = (await self.body()).decode("utf-8-sig", "replace")
+            return parse_json(text) if len(text) < _LONG_BODY else await asyncio.to_thread(parse_json, text)
+        except ConversationError as error:  # FastAPI would word anything else for us.
             raise HTTPException(400, str(error)) from error
 
 
@@ -33,11 +40,21 @@ class TextRoute(APIRoute):
         return handle_as_text
 
 
-class Body(BaseModel):
-    model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
+def by_type(*models: type[Wire], otherwise: type[Wire]) -> Callable[[Any], str]:
+    """Chooses a union's member, by its class's name, from the `type` field. Unknown types go to `otherwise`."""
+    names = {str(kind): model.__name__ for model in models for kind in get_args(model.model_fields["type"].annotation)}
 
+    def member(value: Any) -> str:
+        if isinstance(value, Wire):
+            return type(value).__name__
+        return names.get(str(value.get("type")) if isinstance(value, dict) else "", otherwise.__name__)
+
+    return member
+
+
+class Body(Wire):
     model: str | None = None
-    cache_salt: str | None = None
+    cache_salt: str | None = Field(None, max_length=_LONGEST_SALT)
 
     def scope(self, owner: str | None) -> Scope:
         return Scope(owner, self.cache_salt)
@@ -61,7 +78,7 @@ class GenerationBody(Body):
         return replace(defaults, **{name: value for name, value in stated.items() if value is not None})
 
 
-class StreamOptions(BaseModel):
+class StreamOptions(Wire):
     include_usage: bool | None = None
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from hotzone.server.api.streaming import Json, Writer
+from hotzone.compression.openai_format import Json
+from hotzone.server.api.streaming import Writer
 from hotzone.server.chat.reply.events import Arguments, CallStarted, Ended, Event, Reasoning, Reported, Text
 
 

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from fastapi import APIRouter, Response
+from fastapi.responses import JSONResponse
 
 from hotzone.compression.conversation import ToolCall
-from hotzone.compression.openai_format import read_conversation, write_call, write_message
+from hotzone.compression.openai_format import Json, WireConversation, write_call, write_message
 from hotzone.server.api.context import Server, ThisServer
 from hotzone.server.api.dialects.bodies import OpenAIBody, TextRoute
-from hotzone.server.api.dialects.chat_body import ChatBody, openai_constraints, respond
-from hotzone.server.api.streaming import Json, Writer
+from hotzone.server.api.dialects.chat_body import Calls, ChatBody, OutputFormat, ToolChoice, openai_constraints, respond
+from hotzone.server.api.streaming import Writer
 from hotzone.server.chat.reply.events import (
     Arguments,
     CallStarted,
@@ -32,12 +33,10 @@ from hotzone.server.inspect.breakdown import Contents, breakdown
 router = APIRouter(route_class=TextRoute)
 
 
-class ChatCompletionBody(ChatBody, OpenAIBody):
-    messages: list[Json]
-    tools: list[Json] | None = None
-    tool_choice: str | Json | None = None
+class ChatCompletionBody(ChatBody, OpenAIBody, WireConversation):
+    tool_choice: Calls | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
-    response_format: Json | None = None
+    response_format: OutputFormat | None = None
     reasoning_effort: str | None = None
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
@@ -49,9 +48,14 @@ class ChatCompletionBody(ChatBody, OpenAIBody):
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )
-        constraints = openai_constraints(self.tool_choice, self.parallel_tool_calls, self.response_format)
-        thinks = self.reasoning_effort != "none" if self.reasoning_effort else None
-        return self.assemble(owner, read_conversation(self.messages, self.tools), sampling, constraints, thinks)
+        return self.assemble(
+            self.conversation(),
+            owner=owner,
+            sampling=sampling,
+            constraints=openai_constraints(self.tool_choice, self.parallel_tool_calls, self.response_format),
+            thinks=self.reasoning_effort != "none" if self.reasoning_effort else None,
+            tools=self.tools or (),
+        )
 
 
 @router.post("/v1/chat/completions")
@@ -60,16 +64,25 @@ async def chat_completions(body: ChatCompletionBody, server: ThisServer) -> Resp
 
 
 @router.post("/v1/chat/completions/render")
-def render(body: ChatCompletionBody, server: ThisServer) -> Json:
+async def render(body: ChatCompletionBody, server: ThisServer) -> Response:
     """The prompt exactly as the model would get it."""
-    turn = body.prepare(server, read_only=True)
-    return {"prompt": turn.prompt.text, "token_ids": list(turn.prompt.tokens)}
+
+    def rendered() -> Response:
+        prompt = body.prepare(server, read_only=True).prompt
+        return JSONResponse({"prompt": prompt.text, "token_ids": prompt.tokens.tolist()})
+
+    return await server.chat.workers.run(rendered)
 
 
 @router.post("/context")
-def context(body: ChatCompletionBody, server: ThisServer) -> Json:
+async def context(body: ChatCompletionBody, server: ThisServer) -> Response:
     """What would fill the prompt."""
-    return breakdown(Contents.of(body.prepare(server, read_only=True)), server.chat.template, server.engine.context)
+
+    def parts() -> Response:
+        contents = Contents.of(body.prepare(server, read_only=True))
+        return JSONResponse(breakdown(contents, server.chat.template, server.engine.context))
+
+    return await server.chat.workers.run(parts)
 
 
 @dataclass

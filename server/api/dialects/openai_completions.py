@@ -1,6 +1,5 @@
 """OpenAI's plain completions. The prompt is the client's to write, control tokens included."""
 
-import asyncio
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -10,9 +9,12 @@ from typing import cast
 from fastapi import APIRouter, Response
 from pydantic import StrictInt
 
+from hotzone.compression.openai_format import Json
+from hotzone.models.tokenizer import encode_raw
 from hotzone.server.api.context import Server, ThisServer
 from hotzone.server.api.dialects.bodies import OpenAIBody, TextRoute
-from hotzone.server.api.streaming import Json, ReplyResponse, Writer
+from hotzone.server.api.streaming import ReplyResponse, Writer
+from hotzone.server.chat.prompt.limits import TokenLimit
 from hotzone.server.engine.request import MAX_CHOICES, Logprob, Output, Request, RequestError
 
 router = APIRouter(route_class=TextRoute)
@@ -37,19 +39,20 @@ class CompletionBody(OpenAIBody):
         score_from = 1 if self.echo and self.logprobs is not None else None
         requests = []
         for prompt in prompts:
-            if isinstance(prompt, str):
-                server.chat.template.control_tokens.refuse_far_too_long(prompt, server.engine.context)
-                prompt = server.engine.tokenizer.encode(
-                    prompt, add_special_tokens=self.add_special_tokens, verbose=False
-                )
-            requests.append(Request(cast(list[int], prompt), sampling, self.scope(server.owner), score_from))
+            tokens = _tokenised(prompt, self.add_special_tokens, server) if isinstance(prompt, str) else prompt
+            requests.append(Request(tokens, sampling, self.scope(server.owner), score_from))
             server.engine.check(requests[-1])
         return requests
 
 
+def _tokenised(prompt: str, add_special_tokens: bool, server: Server) -> Sequence[int]:
+    pieces = encode_raw(server.engine.tokenizer, prompt, add_special_tokens=add_special_tokens)
+    return TokenLimit(server.engine.context).collect(pieces)
+
+
 @router.post("/v1/completions")
 async def completions(body: CompletionBody, server: ThisServer) -> Response:
-    requests = await asyncio.to_thread(body.requests, server)
+    requests = await server.chat.workers.run(lambda: body.requests(server))
     writer = _CompletionWriter(body, requests, server)
     return ReplyResponse(server.engine.stream(*requests), writer, server.metrics, stream=body.stream)
 

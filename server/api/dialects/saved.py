@@ -4,10 +4,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from hotzone.compression.openai_format import describe
 from hotzone.server.api.dialects.anthropic_messages import MessagesBody
 from hotzone.server.api.dialects.chat_body import ChatBody
 from hotzone.server.api.dialects.openai_chat import ChatCompletionBody
-from hotzone.server.api.dialects.openai_responses import ResponsesBody
+from hotzone.server.api.dialects.responses_request import ResponsesBody
 from hotzone.server.chat.types import ChatRequest
 from hotzone.server.engine.request import RequestError, Sampling
 
@@ -18,8 +19,7 @@ def read_request(fields: dict[str, Any]) -> ChatRequest:
     try:
         return _dialect(fields).model_validate(fields).request(Sampling(), None)
     except ValidationError as error:
-        problem = error.errors()[0]
-        raise RequestError(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from error
+        raise RequestError(describe(error.errors()[0])) from error
 
 
 def _dialect(fields: dict[str, Any]) -> type[ChatBody]:

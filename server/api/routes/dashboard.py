@@ -1,16 +1,15 @@
 """The dashboard's page, and the routes that it reads. Only the page is open to those without a key."""
 
-from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
 
+from hotzone.compression.openai_format import Json
 from hotzone.server import dashboard
 from hotzone.server.api.cache_state import cache_state
 from hotzone.server.api.context import ThisServer
-from hotzone.server.api.streaming import Json
 from hotzone.server.dashboard.texts import Viewer
 
 router = APIRouter(include_in_schema=False)
@@ -25,10 +24,7 @@ _PAGE_HEADERS = {
 
 
 async def _viewer(request: Request) -> Viewer:
-    """A proxy on this machine says who its client is, in a header."""
-    is_proxied = any(name in request.headers for name in ("forwarded", "x-forwarded-for", "x-real-ip"))
-    is_local = not is_proxied and request.client is not None and ip_address(request.client.host).is_loopback
-    return Viewer(request.scope["owner"], is_local)
+    return Viewer(request.scope["owner"], request.scope["knows_secret"])
 
 
 ThisViewer = Annotated[Viewer, Depends(_viewer)]
@@ -44,7 +40,7 @@ def page(name: str = "index.html") -> Response:
 
 @router.get("/dashboard/overview")
 def overview(server: ThisServer, viewer: ThisViewer, after: int = 0) -> Response:
-    about = {"model": server.model_name, "context": server.engine.context}
+    about = {"model": server.model_name, "context": server.engine.context, "shows_text": bool(viewer.shelves)}
     cache = cache_state(server.engine, [server.owner])
     return _private(about | {"cache": cache} | server.dashboard.overview(viewer, after))
 
@@ -61,5 +57,7 @@ def message(server: ThisServer, viewer: ThisViewer, number: int, place: int) -> 
 
 def _private(content: Json | None) -> Response:
     if content is None:
-        raise HTTPException(404, "the text of this turn is no longer kept, or not shown to other machines")
+        raise HTTPException(
+            404, "the text of this turn is no longer kept, or needs the link that the server printed when it started"
+        )
     return JSONResponse(content, headers={"Cache-Control": "no-store"})

@@ -1,17 +1,19 @@
 """Routes that generate nothing: models, the tokenizer, health, metrics and the cache."""
 
 import time
+from array import array
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Response
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from hotzone.compression.openai_format import read_conversation
+from hotzone.compression.openai_format import Json, WireConversation, WireMessage, WireTool
+from hotzone.models.tokenizer import encode_raw
 from hotzone.server.api.cache_state import cache_state
-from hotzone.server.api.context import ThisServer
+from hotzone.server.api.context import Server, ThisServer
 from hotzone.server.api.dialects.bodies import Body, TextRoute
-from hotzone.server.api.streaming import Json
-from hotzone.server.chat.prompt.template import Ending
+from hotzone.server.chat.prompt.limits import TokenLimit, refuse_too_much_text, texts_of
 from hotzone.server.engine.request import RequestError
 
 router = APIRouter(route_class=TextRoute)
@@ -21,11 +23,25 @@ _STARTED = int(time.time())
 class TokenizeBody(Body):
     prompt: str | None = None
     add_special_tokens: bool = True
-    messages: list[Json] | None = None
-    tools: list[Json] | None = None
+    messages: list[WireMessage] | None = None
+    tools: list[WireTool] | None = None
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
     return_token_strs: bool | None = None
+
+    def tokens(self, server: Server) -> "array[int]":
+        template, limit = server.chat.template, TokenLimit(None)
+        control_tokens, variables = template.control_tokens, self.chat_template_kwargs or {}
+        if self.prompt is not None:
+            refuse_too_much_text([self.prompt], control_tokens)
+            tokenizer = server.engine.tokenizer
+            return limit.collect(encode_raw(tokenizer, self.prompt, add_special_tokens=self.add_special_tokens))
+        if self.messages is None:
+            raise RequestError("give either prompt or messages")
+        conversation = WireConversation.model_construct(messages=self.messages, tools=self.tools).conversation()
+        refuse_too_much_text(texts_of(conversation, variables), control_tokens)
+        rendered = template.render(conversation, variables, "reply" if self.add_generation_prompt else "closed")
+        return control_tokens.encode(rendered, lambda text, first: limit.collect(control_tokens.pieces(text, first)))
 
 
 class DetokenizeBody(Body):
@@ -40,19 +56,18 @@ async def models(server: ThisServer) -> Json:
 
 
 @router.post("/tokenize")
-def tokenize(body: TokenizeBody, server: ThisServer) -> Json:
-    tokenizer, template = server.engine.tokenizer, server.chat.template
-    if body.prompt is not None:
-        tokens = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens, verbose=False)
-    elif body.messages is not None:
-        conversation = read_conversation(body.messages, body.tools)
-        ending: Ending = "reply" if body.add_generation_prompt else "closed"
-        rendered = template.render(conversation, body.chat_template_kwargs or {}, ending)
-        tokens = list(template.control_tokens.encode(rendered))
-    else:
-        raise RequestError("give either prompt or messages")
-    names = tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
-    return {"count": len(tokens), "max_model_len": server.engine.context, "tokens": tokens, "token_strs": names}
+async def tokenize(body: TokenizeBody, server: ThisServer) -> Response:
+    def tokenised() -> Response:
+        tokens = body.tokens(server).tolist()
+        names = None
+        if body.return_token_strs:  # Each name is looked up once, so that its repeats share one string.
+            distinct = list(set(tokens))
+            name_of = dict(zip(distinct, server.engine.tokenizer.convert_ids_to_tokens(distinct), strict=True))
+            names = [name_of[token] for token in tokens]
+        sizes = {"count": len(tokens), "max_model_len": server.engine.context}
+        return JSONResponse(sizes | {"tokens": tokens, "token_strs": names})
+
+    return await server.chat.workers.run(tokenised)
 
 
 @router.post("/detokenize")
@@ -80,5 +95,9 @@ def cache(server: ThisServer) -> Json:
 
 @router.delete("/cache")
 def clear_cache(server: ThisServer) -> Json:
-    server.chat.clear(server.owner)
+    try:
+        server.chat.clear(server.owner)
+    except OSError as error:
+        cause = error.strerror or error
+        raise HTTPException(500, f"the cache is cleared in memory, but not in the cache directory: {cause}") from error
     return cache_state(server.engine, [server.owner])

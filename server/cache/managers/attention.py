@@ -1,13 +1,15 @@
-"""The manager for attention layers, whether they see every earlier token or a window of them."""
+"""The cache manager for attention layers, whether they see every earlier token or a window of them."""
 
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from hotzone.kernels.spans import LayerKind
 from hotzone.server.cache.block_pool import BlockPool
 from hotzone.server.cache.hashing import TOKEN_BYTES, HashedTokens
-from hotzone.server.cache.managers.base import CacheManager, Copy, Found
-from hotzone.server.cache.tiers.tier import Piece, Tier
+from hotzone.server.cache.managers.base import CacheManager, Match
+from hotzone.server.cache.tiers.restore import Piece
+from hotzone.server.cache.tiers.tier import Tier
 
 _ALL = sys.maxsize
 _GONE = -1
@@ -15,34 +17,34 @@ _GONE = -1
 
 @dataclass(slots=True)
 class _Table:
-    numbers: list[int]
+    ids: list[int]
     first: int
     """The blocks before this one have left the window."""
     scheduled: int
     """The tokens that steps have been given so far, with those of a step that has not finished."""
-    published: int
+    committed: int
 
 
 class AttentionManager(CacheManager[_Table]):
     """Full blocks are shared. A block that is still being written has one user, and others copy it."""
 
     def __init__(
-        self, pool: BlockPool, block_size: int, tiers: Sequence[Tier] = (), window: int = _ALL, step: int = _ALL
+        self, pool: BlockPool, block_size: int, tiers: Sequence[Tier] = (), *, window: int = _ALL, step: int = _ALL
     ) -> None:
-        """With a `window`, a chain holds only that and room for its next `step` tokens."""
-        super().__init__(pool, block_size, tiers)
+        """With a `window`, a sequence holds only that and room for its next `step` tokens."""
+        super().__init__(LayerKind.FULL if window == _ALL else LayerKind.WINDOW, pool, block_size, tiers)
         self._window, self._step = window, step
 
-    def place(self, chain: HashedTokens, start: int, stop: int) -> list[int]:
-        """The chain's block numbers, for a step that writes these positions."""
-        numbers = self._tables[chain].numbers
-        self._tables[chain].scheduled = stop
-        self.tiers.before_writing(numbers[start // self._block_size : self._blocks_for(stop)])
-        return numbers
+    def block_table(self, tokens: HashedTokens, start: int, stop: int) -> list[int]:
+        """The sequence's block ids, for a step that writes these positions."""
+        ids = self._tables[tokens].ids
+        self._tables[tokens].scheduled = stop
+        self.lower.before_writing(ids[start // self._block_size : self._blocks_for(stop)])
+        return ids
 
-    def held(self, chain: HashedTokens) -> list[int]:
-        table = self._tables[chain]
-        return table.numbers[table.first :]
+    def held(self, tokens: HashedTokens) -> list[int]:
+        table = self._tables[tokens]
+        return table.ids[table.first :]
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)
@@ -54,105 +56,104 @@ class AttentionManager(CacheManager[_Table]):
     def _serves(self, end: int, point: int) -> bool:
         return self._oldest(point) < self._blocks_for(end) <= self._blocks_for(point)
 
-    def _find(self, chain: HashedTokens, index: int, limit: int, below: bool) -> Found | None:
-        """The block that holds most of the chain's block `index`, from the highest tier that has it."""
+    def _find(self, tokens: HashedTokens, index: int, limit: int, below: bool) -> Match | None:
+        """The block that holds most of the sequence's block `index`, from the highest tier that has it."""
         start = index * self._block_size
-        if start + self._block_size <= limit and (block := self.pool.find(chain.key(index + 1))):
-            return Found(None, block, start + self._block_size)
-        best, tokens = None, chain.block(index, limit)
-        for tier, pool in self._places(below):
-            block, matched = pool.closest(chain.key(index), tokens)
+        if start + self._block_size <= limit and (block := self.pool.find(tokens.block_hash(index + 1))):
+            return Match(None, block, start + self._block_size)
+        best, wanted = None, tokens.block(index, limit)
+        for tier, pool in self._pools(below):
+            block, matched = pool.closest(tokens.block_hash(index), wanted)
             if block and (best is None or start + matched > best.end):
-                best = Found(tier, block, start + matched)
+                best = Match(tier, block, start + matched)
         return best
 
-    def cached(self, chain: HashedTokens, limit: int) -> Iterator[Found]:
-        return filter(None, (self._find(chain, index, limit, False) for index in range(self._blocks_for(limit))))
+    def cached(self, tokens: HashedTokens, limit: int) -> Iterator[Match]:
+        return filter(None, (self._find(tokens, index, limit, False) for index in range(self._blocks_for(limit))))
 
-    def resumable(self, chain: HashedTokens, limit: int, *, below: bool = False) -> int:
+    def resumable(self, tokens: HashedTokens, limit: int, *, below: bool = False) -> int:
         longest = unbroken_from = 0
         for index in range(self._blocks_for(limit)):
-            found = self._find(chain, index, limit, below)
-            if found and self._oldest(found.end) >= unbroken_from:
-                longest = found.end
-            if not found or found.end % self._block_size:
+            match = self._find(tokens, index, limit, below)
+            if match and self._oldest(match.end) >= unbroken_from:
+                longest = match.end
+            if not match or match.end % self._block_size:
                 unbroken_from = index + 1
                 if self._oldest(limit) < unbroken_from:
                     break
         return longest
 
-    def needed(self, chain: HashedTokens, start: int) -> list[Found]:
+    def needed(self, tokens: HashedTokens, start: int) -> list[Match]:
         indices = range(self._oldest(start), self._blocks_for(start))
-        return [found for index in indices if (found := self._find(chain, index, start, True))]
+        return [match for index in indices if (match := self._find(tokens, index, start, True))]
 
-    def can_open(self, chain: HashedTokens, start: int) -> bool:
+    def can_allocate(self, tokens: HashedTokens, start: int) -> bool:
         already_held = sum(
-            not tier and block.users > 0 and end % self._block_size == 0
-            for tier, block, end in self.needed(chain, start)
+            not tier and block.ref_count > 0 and end % self._block_size == 0
+            for tier, block, end in self.needed(tokens, start)
         )
-        wanted = self._blocks_for(min(len(chain), start + self._step)) - self._oldest(start)
+        wanted = self._blocks_for(min(len(tokens), start + self._step)) - self._oldest(start)
         return wanted - already_held <= self.pool.available
 
-    def open(self, chain: HashedTokens, start: int) -> list[Piece]:
-        first, needed, pieces = self._oldest(start), self.needed(chain, start), []
+    def allocate(self, tokens: HashedTokens, start: int) -> list[Piece]:
+        first, needed, pieces = self._oldest(start), self.needed(tokens, start), []
         if first:
-            self._rank_earlier(chain, first * self._block_size)
+            self._rank_earlier(tokens, first * self._block_size)
         # All that is here is taken before anything is allocated, which might evict it.
         taken = {
             block: self.pool.acquire(block)
             for tier, block, end in needed
-            if not tier and self._may_take(block.users, len(block.tokens) // TOKEN_BYTES, end % self._block_size)
+            if not tier and self._may_take(block.ref_count, len(block.tokens) // TOKEN_BYTES, end % self._block_size)
         }
-        table = self._tables[chain] = _Table([_GONE] * first, first, start, start)
+        table = self._tables[tokens] = _Table([_GONE] * first, first, start, start)
         for tier, block, end in needed:
-            table.numbers.append((taken.get(block) or self.pool.allocate()).number)
+            table.ids.append((taken.get(block) or self.pool.allocate()).id)
             if tier:
-                pieces.append(Piece(tier, block, table.numbers[-1]))
-                table.published = min(table.published, (end - 1) // self._block_size * self._block_size)
+                pieces.append(Piece(tier, block, table.ids[-1]))
+                table.committed = min(table.committed, (end - 1) // self._block_size * self._block_size)
             elif block not in taken:
-                self.copies.append(Copy(block.number, table.numbers[-1]))
-        self.extend(chain, len(chain))
+                self.copies[table.ids[-1]] = block.id
+        self.extend(tokens, len(tokens))
         return pieces
 
     @staticmethod
-    def _may_take(users: int, holds: int, next_place: int) -> bool:
+    def _may_take(ref_count: int, holds: int, next_place: int) -> bool:
         """A block that will not be written can be shared. Writing after an unused one's last token loses nothing."""
-        return not next_place or (not users and holds == next_place)
+        return not next_place or (not ref_count and holds == next_place)
 
-    def extend(self, chain: HashedTokens, length: int) -> bool:
-        table = self._tables[chain]
-        missing = self._blocks_for(min(length, table.scheduled + self._step)) - len(table.numbers)
+    def extend(self, tokens: HashedTokens, length: int) -> bool:
+        table = self._tables[tokens]
+        missing = self._blocks_for(min(length, table.scheduled + self._step)) - len(table.ids)
         if missing > self.pool.available:
             return False
-        table.numbers += [self.pool.allocate().number for _ in range(missing)]
+        table.ids += [self.pool.allocate().id for _ in range(missing)]
         return True
 
-    def publish(self, chain: HashedTokens, length: int) -> None:
-        table = self._tables[chain]
-        if chain not in self._cleared:
-            for index in range(max(table.first, table.published // self._block_size), self._blocks_for(length)):
-                table.numbers[index] = self._publish_block(chain, index, table.numbers[index], length)
-        table.published = length
+    def commit(self, tokens: HashedTokens, length: int) -> None:
+        table = self._tables[tokens]
+        if tokens.cacheable:
+            for index in range(max(table.first, table.committed // self._block_size), self._blocks_for(length)):
+                table.ids[index] = self._commit_block(tokens, index, table.ids[index], length)
+        table.committed = length
         while table.first < self._oldest(length):
-            number, table.numbers[table.first] = table.numbers[table.first], _GONE
+            block_id, table.ids[table.first] = table.ids[table.first], _GONE
             table.first += 1
-            self._release(chain, self.pool.blocks[number], table.first * self._block_size)
+            self._release(tokens, self.pool.blocks[block_id], table.first * self._block_size)
 
-    def _publish_block(self, chain: HashedTokens, index: int, number: int, length: int) -> int:
-        block = self.pool.blocks[number]
-        key = chain.key(index + 1) if (index + 1) * self._block_size <= length else None
-        twin = self.pool.find(key) if key else None
+    def _commit_block(self, tokens: HashedTokens, index: int, block_id: int, length: int) -> int:
+        block = self.pool.blocks[block_id]
+        block_hash = tokens.block_hash(index + 1) if (index + 1) * self._block_size <= length else None
+        twin = self.pool.find(block_hash) if block_hash else None
         if twin is None:
-            self.pool.publish(block, chain.scope, chain.key(index), chain.block(index, length), key)
-        elif twin is not block:  # the same states were computed twice: keep one
+            self.pool.commit(block, tokens.scope, tokens.block_hash(index), tokens.block(index, length), block_hash)
+        elif twin is not block:  # The same states were computed twice, so only one copy is kept.
             self.pool.acquire(twin)
             self.pool.forget(block)
             self.pool.release(block)
-        return (twin or block).number
+        return (twin or block).id
 
-    def close(self, chain: HashedTokens) -> None:
-        table = self._tables.pop(chain)
-        self._cleared.discard(chain)
+    def free(self, tokens: HashedTokens) -> None:
+        table = self._tables.pop(tokens)
         # Tails first, so that they are evicted before the parents without which they are useless.
-        for index in reversed(range(table.first, len(table.numbers))):
-            self._release(chain, self.pool.blocks[table.numbers[index]], (index + 1) * self._block_size, wanted=True)
+        for index in reversed(range(table.first, len(table.ids))):
+            self._release(tokens, self.pool.blocks[table.ids[index]], (index + 1) * self._block_size, wanted=True)

@@ -1,65 +1,23 @@
 """The files of a cache directory: safetensors that are versioned, checksummed, private, and whole or absent."""
 
-import fcntl
 import hashlib
 import json
-import logging
-import os
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-log = logging.getLogger("hotzone")
+from hotzone.server.cache.transfers import Bytes
 
 VERSION = "1"
 SUFFIX = ".safetensors"
-_UNFINISHED = ".part"
-_LOCK = "lock"
-BLOCKS, WINDOWS, SNAPSHOTS, RECORDS = _FOLDERS = [
-    f"{name}-v{VERSION}" for name in ("blocks", "windows", "snapshots", "records")
-]
-
-Bytes = NDArray[np.uint8]
+UNFINISHED = ".part"
 
 
 class DamagedFileError(OSError):
     pass
-
-
-class CacheDirectory:
-    """Held by one process at a time."""
-
-    def __init__(self, path: Path) -> None:
-        """Raises BlockingIOError if another process holds it."""
-        self.path = path
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if {entry.name for entry in path.iterdir()} <= {_LOCK, *_FOLDERS}:  # not a folder that has other uses
-            path.chmod(0o700)
-        self._lock = os.open(path / _LOCK, os.O_CREAT | os.O_RDWR, 0o600)
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            self.close()
-            raise
-        for name in _FOLDERS:
-            (path / name).mkdir(mode=0o700, exist_ok=True)
-            for leftover in (path / name).glob(f"*{_UNFINISHED}"):
-                leftover.unlink()
-
-    def model(self) -> str | None:
-        """Whose files it holds. They are all one model's, so the first that can be read tells."""
-        for file in (file for name in _FOLDERS for file in (self.path / name).glob(f"*{SUFFIX}")):
-            with suppress(OSError):
-                return read(file, header_only=True)[0].get("model")
-        return None
-
-    def close(self) -> None:
-        os.close(self._lock)
 
 
 def _checksum(fields: Mapping[str, str], data: Bytes) -> str:
@@ -69,14 +27,14 @@ def _checksum(fields: Mapping[str, str], data: Bytes) -> str:
 
 
 def write(file: Path, fields: Mapping[str, str], data: Bytes) -> None:
-    """It is not synced: after a power cut, the checksum tells."""
+    """The file is not synced. After a power cut, its checksum tells whether it is whole."""
     fields = {**fields, "version": VERSION}
     write_whole(file, save({"data": data}, {**fields, "sha256": _checksum(fields, data)}))
 
 
 def write_whole(file: Path, content: bytes) -> None:
-    """For its owner alone. Readers see the old content or the new."""
-    unfinished = file.with_suffix(_UNFINISHED)
+    """Only its owner can read the file, and a reader sees either the old content or the new."""
+    unfinished = file.with_suffix(UNFINISHED)
     try:
         unfinished.touch(mode=0o600)
         unfinished.write_bytes(content)
@@ -99,10 +57,3 @@ def read(file: Path, *, header_only: bool = False) -> tuple[dict[str, str], Byte
     ):
         raise DamagedFileError(f"{file} is damaged: its checksum or its version is wrong")
     return fields, data
-
-
-def remove(file: Path) -> None:
-    try:
-        file.unlink(missing_ok=True)
-    except OSError as error:
-        log.warning("Cannot remove a cache file: %s", error)

@@ -1,146 +1,143 @@
-"""Tiers below the device's pool, and the traffic between them.
+"""The tiers below a pool of the device, and the offloading of blocks to them."""
 
-Blocks move a few at a time between steps, so that no stream waits for a whole conversation to be copied.
-"""
-
+import time
 from abc import ABC, abstractmethod
-from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from copy import copy
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
+from hotzone.kernels.spans import LayerKind
 from hotzone.server.cache.block_pool import EXPENDABLE, Block, BlockPool
+from hotzone.server.cache.hashing import TOKEN_BYTES
+from hotzone.server.cache.transfers import Bytes, Offload, Offloaded
 
-Arrival: TypeAlias = Callable[[int], None]
-"""Writes fetched states into the device's block of that number."""
+
+class _Arrival(NamedTuple):
+    block: Block
+    original: Block
+    """What the device's block held."""
+    offload: Offload | None
+    """None if the tier has those states already."""
 
 
 class Tier(ABC):
+    """A slower and larger home for one kind of layer's blocks. A block counts as there only once its copy is made."""
+
     name: str
-    writes_through = False
+    writes_through: bool
     """Whether it takes a block as soon as its request ends, and not only when the device evicts it."""
 
-    def __init__(self, blocks: int) -> None:
-        self.pool = BlockPool(blocks)
-        self.hits: Counter[str | None] = Counter()  # blocks brought back, by API key
+    def __init__(self, kind: LayerKind, blocks: int, clock: Callable[[], float] = time.time) -> None:
+        self.kind, self.pool = kind, BlockPool(blocks, clock)
+        self.hits: Counter[str | None] = Counter()
+        """By API key, the blocks that were brought back."""
         self.seconds_per_block = 0.0
+        """How long it takes to bring one back."""
         self.due: dict[int, Block] = {}
-        """By their number on the device: what blocks held, which is still in their memory and is to come here."""
+        """By id, the blocks of the device whose states are still in place there, and are to come here."""
+        self._arrivals: list[_Arrival] = []
+
+    @abstractmethod
+    def fetch(self, block: Block) -> Future[int | Bytes]:
+        """The source for loading a block. The future fails with OSError if its states are lost."""
 
     @property
     def ready(self) -> bool:
         """Whether it can take a block now."""
         return True
 
-    @abstractmethod
-    def store(self, source: int, block: Block) -> None:
-        """Take the states of the device's block `source` for our `block`."""
+    def _make_room(self) -> bool:
+        return self.pool.available > 0
 
-    @abstractmethod
-    def fetch(self, block: Block) -> Future[Arrival]:
-        """The future fails with OSError if the states are lost."""
+    def _host_slot(self, block: Block) -> int | None:
+        return None
 
-    def touch(self, block: Block) -> None:  # noqa: B027
-        """The block was used again."""
-
-    def settle(self) -> None:  # noqa: B027
-        """Wait for work in the background."""
+    def _used(self, block: Block, data: Bytes | None) -> None:  # noqa: B027
+        """The block was used just now. It comes with `data` if it is new and has no host slot."""
 
     def timed(self, seconds: float) -> None:
         self.seconds_per_block += 0.1 * (seconds - self.seconds_per_block)
 
-    def take(self, source: int, held: Block) -> bool:
-        """Returns whether states had to be copied."""
-        block, _ = self.pool.closest(held.parent, held.tokens)
-        if known := bool(block and block.tokens.startswith(held.tokens)):
-            assert block
-            self.pool.acquire(block)
-        elif self.pool.available and self.ready:
-            block = self.pool.allocate()
-            self.pool.publish(block, held.scope, held.parent, held.tokens, None)
-            self.store(source, block)
-        else:
+    @property
+    def offloads(self) -> list[Offload]:
+        """Those that have been begun and not finished."""
+        return [arrival.offload for arrival in self._arrivals if arrival.offload]
+
+    def begin_offload(self, source: int) -> bool:
+        """Take a block that is due, if there is room. Returns whether its states have to be copied."""
+        original = self.due.pop(source)
+        block, _ = self.pool.closest(original.parent, original.tokens)
+        if block and block.tokens.startswith(original.tokens):
+            self._arrivals.append(_Arrival(self.pool.acquire(block), original, None))
             return False
-        block.lifetime = max(block.lifetime, held.lifetime)
-        self.pool.release(block, held.used_at)
-        self.touch(block)
-        return not known
+        if not (self.ready and self._make_room()):
+            return False
+        block = self.pool.allocate()
+        offload = Offload(self.kind, source, self._host_slot(block), len(original.tokens) // TOKEN_BYTES)
+        self._arrivals.append(_Arrival(block, original, offload))
+        return True
+
+    def finish_offloads(self, offloaded: Offloaded) -> None:
+        for block, original, offload in self._arrivals:
+            data = None
+            if offload and offload in offloaded:
+                self.pool.commit(block, original.scope, original.parent, original.tokens, None)
+                data = offloaded[offload]
+            block.lifetime = max(block.lifetime, original.lifetime)
+            self.pool.release(block, original.used_at)
+            if block.tokens:
+                self._used(block, data)
+        self._arrivals.clear()
 
 
-class Piece(NamedTuple):
-    tier: Tier
-    block: Block
-    target: int
-    """Its block on the device."""
+class HostTier(Tier):
+    """Blocks in host memory. The model runner holds that memory, and a block's id is its slot there."""
+
+    name = "host"
+    writes_through = False
+
+    def _host_slot(self, block: Block) -> int:
+        return block.id
+
+    def fetch(self, block: Block) -> Future[int | Bytes]:
+        slot: Future[int | Bytes] = Future()
+        slot.set_result(block.id)
+        return slot
 
 
-class Restore:
-    """The pieces that are on their way to one chain, in order."""
-
-    _FETCHED_AHEAD = 8
-
-    def __init__(self, pieces: Iterable[Piece], end: int) -> None:
-        """With them all, the chain can go on from `end`."""
-        self.pieces, self.end, self.lost = deque(pieces), end, False
-        self._fetches: deque[Future[Arrival]] = deque()
-        for tier, block, _ in self.pieces:
-            tier.pool.acquire(block)
-        self.held = list(self.pieces)
-
-    def next_arrived(self) -> tuple[Piece, Arrival] | None:
-        """If a piece is lost, so is the use of the others, and `pieces` is emptied."""
-        while len(self._fetches) < min(self._FETCHED_AHEAD, len(self.pieces)):
-            tier, block, _ = self.pieces[len(self._fetches)]
-            self._fetches.append(tier.fetch(block))
-        if not (self._fetches and self._fetches[0].done()):
-            return None
-        piece, fetch = self.pieces.popleft(), self._fetches.popleft()
-        if fetch.exception() or not piece.block.tokens:  # damaged, or cleared meanwhile
-            piece.tier.pool.forget(piece.block)
-            self.pieces.clear()
-            self.lost = True
-            return None
-        return piece, fetch.result()
-
-    def close(self) -> None:
-        for fetch in self._fetches:
-            fetch.cancel()
-        for piece in reversed(self.held):
-            piece.tier.pool.release(piece.block)
-
-
-class Tiers:
-    """Those below one pool."""
+class LowerTiers:
+    """The tiers below one pool. A block is offloaded just before its memory is written again, or sooner."""
 
     def __init__(self, device: BlockPool, tiers: Sequence[Tier]) -> None:
         self.tiers = tiers
         device.on_evict = lambda block: self._note(block, writing_through=False)
 
     def released(self, block: Block) -> None:
-        """A request has let go of this block of the device."""
+        """A sequence has let go of this block of the device."""
         self._note(block, writing_through=True)
 
     def _note(self, block: Block, *, writing_through: bool) -> None:
         for tier in self.tiers:
             if tier.writes_through == writing_through and block.tokens and block.lifetime != EXPENDABLE:
-                tier.due.pop(block.number, None)
-                tier.due[block.number] = copy(block)
+                tier.due.pop(block.id, None)
+                tier.due[block.id] = copy(block)
 
-    def before_writing(self, numbers: Collection[int]) -> None:
-        """These blocks of the device are about to be overwritten."""
+    def before_writing(self, block_ids: Collection[int]) -> None:
+        """The next step overwrites these blocks of the device."""
         for tier in self.tiers:
-            for number in [number for number in numbers if number in tier.due]:
-                tier.take(number, tier.due.pop(number))
+            for block_id in block_ids:
+                if block_id in tier.due:
+                    tier.begin_offload(block_id)
 
-    def move_some(self, copies: int) -> None:
+    def offload_some(self, copies: int) -> None:
         for tier in self.tiers:
             left = copies
             while tier.due and left and tier.ready:
-                number = next(iter(tier.due))
-                left -= tier.take(number, tier.due.pop(number))
+                left -= tier.begin_offload(next(iter(tier.due)))
 
     def clear(self, api_key: str | None) -> None:
         for tier in self.tiers:
-            tier.due = {number: block for number, block in tier.due.items() if not block.belongs_to(api_key)}
+            tier.due = {block_id: block for block_id, block in tier.due.items() if not block.belongs_to(api_key)}
             tier.pool.clear(api_key)

@@ -8,16 +8,20 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from hotzone.compression.conversation import Conversation, Message, Tool
-from hotzone.compression.records import Records
+from hotzone.compression.conversation import Conversation, Message, Tool, digest
+from hotzone.compression.memos import Memos
 from hotzone.models.control_tokens import unescape
 from hotzone.server.cache.hashing import common_tokens
 from hotzone.server.chat.prompt import echoes
-from hotzone.server.chat.prompt.echoes import Generated, Splicer
+from hotzone.server.chat.prompt.echoes import Splicer
+from hotzone.server.chat.prompt.limits import TokenLimit
 from hotzone.server.chat.prompt.template import ChatTemplate, Ending
+from hotzone.server.chat.sessions.outline import Generated
 from hotzone.server.engine.request import RequestError
 
-_QUESTION = Message("user", "?")
+_QUESTION = Message.of("user", "?")
+_SHORTEST_HASHED = 64
+"""A longer text is known by its hash, so that the memo of its tokens does not keep it too."""
 
 
 class Prompt(NamedTuple):
@@ -29,13 +33,13 @@ class Prompt(NamedTuple):
 
 @dataclass
 class PromptBuilder:
-    """For one turn, which may try several forms of its conversation."""
+    """Renders and tokenises for one turn, which may try several forms of its conversation."""
 
     template: ChatTemplate
     splicer: Splicer
     variables: Mapping[str, Any]
     ending: Ending
-    records: Records
+    memos: Memos
     tools: tuple[Tool, ...]
     ours: dict[int, tuple[Generated, ...]]
     """The echoed replies, by message index."""
@@ -55,18 +59,17 @@ class PromptBuilder:
         restored = echoes.restore(conversation, self.ours)
         hidden = tuple(message for one in rounds for message in (one.message, *one.results))
         rendered = self.template.render(
-            Conversation(restored.messages + hidden, self.tools), self.variables, self.ending, self.records
+            Conversation(restored.messages + hidden, self.tools), self.variables, self.ending, self.memos
         )
-        if limited and self.context:
-            self.template.control_tokens.refuse_far_too_long(rendered, self.context)
+        limit = TokenLimit(self.context if limited else None)
         history = [*(one for reply in self.ours.values() for one in reply), *rounds]
         tokens, texts, position = array("I"), [], 0
         for start, stop, generated in self.splicer.find(rendered, history):
-            tokens += self._encode(rendered[position:start], not position) + generated.tokens
-            tokens += self._encode_text(generated.tail, False) if generated.tail else array("I")
+            tokens += self._encode(rendered[position:start], not position, limit) + generated.tokens
+            tokens += self._encode_text(generated.tail, False, limit) if generated.tail else array("I")
             texts += [unescape(rendered[position:start]), generated.text]
             position = stop
-        tokens += self._encode(rendered[position:], not position)
+        tokens += self._encode(rendered[position:], not position, limit)
         return Prompt(rendered, "".join(texts) + unescape(rendered[position:]), tokens)
 
     def tokens_through(self, conversation: Conversation, messages: int) -> int:
@@ -82,7 +85,7 @@ class PromptBuilder:
         """
         messages, points = conversation.messages, []
         leading = tuple(takewhile(lambda message: message.role == "system", messages))
-        futures = [(*messages, Message("assistant", "?"), _QUESTION)]
+        futures = [(*messages, Message.of("assistant", "?"), _QUESTION)]
         for future in futures + [(*leading, _QUESTION)] * bool(leading or self.tools):
             with suppress(RequestError):  # a future that the template refuses will not come
                 points.append(self._kept(conversation, future))
@@ -93,14 +96,15 @@ class PromptBuilder:
         other = self(replace(conversation, messages=messages))
         return common_tokens(other.tokens.tobytes(), self(conversation).tokens.tobytes())
 
-    def _encode(self, rendered: str, first: bool) -> "array[int]":
-        return self.template.control_tokens.encode(
-            rendered, lambda text, leading: self._encode_text(text, first and leading)
-        )
+    def _encode(self, rendered: str, first: bool, limit: TokenLimit) -> "array[int]":
+        encode = self.template.control_tokens.encode
+        return encode(rendered, lambda text, leading: self._encode_text(text, first and leading, limit))
 
-    def _encode_text(self, text: str, first: bool) -> "array[int]":
-        tokens = self.records.get("tokens", text, first)
-        if tokens is None:
-            tokens = array("I", self.template.control_tokens.encode_text(text, first))
-            self.records.put("tokens", text, first, value=tokens, size=text.__sizeof__() + tokens.__sizeof__())
+    def _encode_text(self, text: str, first: bool, limit: TokenLimit) -> "array[int]":
+        key = "tokens", text if len(text) < _SHORTEST_HASHED else digest(text), first
+        if (tokens := self.memos.get(*key)) is not None:
+            limit.add(len(tokens))
+            return tokens
+        tokens = limit.collect(self.template.control_tokens.pieces(text, first))
+        self.memos.put(*key, value=tokens, size=tokens.__sizeof__())
         return tokens

@@ -4,34 +4,16 @@ A fresh tokenisation of the echo would differ from them, and everything after it
 """
 
 import hashlib
-from array import array
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
 from hotzone.compression.conversation import Conversation, Message, with_calls
-from hotzone.compression.records import Records
 from hotzone.models.control_tokens import ControlTokens, unescape
 from hotzone.server.chat.prompt.retrieval import RETRIEVE
-
-
-@dataclass(frozen=True)
-class Generated:
-    """One run of the model. A reply has several if the server answered tool calls within it."""
-
-    message: Message
-    offset: int
-    """The length of the rendered prompt that it continued."""
-    prompt_digest: bytes
-    tokens: "array[int]"
-    """Those that were delivered whole, without the end token."""
-    tail: str
-    """The delivered part of a token that a stop string cut."""
-    text: str
-    """Of the tokens and the tail."""
-    results: tuple[Message, ...] = ()
-    """The server's answers."""
+from hotzone.server.chat.sessions.outline import Generated
+from hotzone.server.chat.sessions.records import Records
 
 
 class Splice(NamedTuple):
@@ -44,20 +26,13 @@ def text_digest(rendered: str) -> bytes:
     return hashlib.sha256(unescape(rendered).encode()).digest()
 
 
-def remember(name: bytes, rounds: Sequence[Generated], records: Records) -> None:
-    """`name` is that of the request's messages followed by the reply as the client saw it."""
-    size = sum(
-        24 * len(one.tokens) + sum(result.content.__sizeof__() for result in one.results) + 500 for one in rounds
-    )
-    records.put("reply", name, value=tuple(rounds), size=size)
-
-
 def find_echoes(
-    conversation: Conversation, names: Sequence[bytes], records: Records
+    conversation: Conversation, prefixes: Sequence[bytes], records: Records
 ) -> dict[int, tuple[Generated, ...]]:
-    """By message index, the replies that are ours. `names[n]` names the first n messages."""
-    replies = (index for index, message in enumerate(conversation.messages) if message.role == "assistant")
-    return {index: rounds for index in replies if (rounds := records.get("reply", names[index + 1]))}
+    """By message index, the replies that are ours. A reply is named by the prefix that ends with it."""
+    replies = {prefixes[n + 1]: n for n, message in enumerate(conversation.messages) if message.role == "assistant"}
+    found = records.replies(replies)
+    return {index: found[name] for name, index in replies.items() if name in found}
 
 
 def restore(conversation: Conversation, ours: dict[int, tuple[Generated, ...]]) -> Conversation:
@@ -89,6 +64,8 @@ def _in_order_of_calls(messages: list[Message]) -> list[Message]:
 
 
 class Splicer:
+    """Finds the places in a rendered prompt where the tokens that were generated can stand."""
+
     def __init__(self, control_tokens: ControlTokens, end_tokens: Collection[int]) -> None:
         self._control_tokens = control_tokens
         self._names = {token: marker for marker, token in control_tokens.ids.items()}

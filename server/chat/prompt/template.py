@@ -4,13 +4,16 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from jinja2 import TemplateSyntaxError
 from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from hotzone.compression.conversation import Conversation, Message, Tool, ToolCall
-from hotzone.compression.records import Records
+from hotzone.compression.conversation import Conversation, Message, Tool, ToolCall, digest
+from hotzone.compression.memos import Memos
+from hotzone.compression.pacing import checkpoint
 from hotzone.models.control_tokens import ControlTokens, unescape
 from hotzone.server.chat.prompt.adaptation import Adapter, Entry
+from hotzone.server.chat.prompt.scans import with_early_exits
 from hotzone.server.engine.request import RequestError
 
 # Arguments of the renderer itself, and variables through which a client could spell the template's markers.
@@ -38,11 +41,24 @@ THINKING = (
 )
 
 
+def checked_template(source: str, name: str) -> str:
+    """The program to run for a template's source. Raises ValueError if that is not valid Jinja."""
+    try:
+        program = with_early_exits(source)
+        render_jinja_template([], chat_template=program)  # With no conversations, it only compiles.
+    except TemplateSyntaxError as error:
+        raise ValueError(f"{name} has an error on line {error.lineno}: {error.message}") from error
+    return program
+
+
 class ChatTemplate:
+    """A model's Jinja template, with what has been found out about it: its call format, and what it would drop."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerFast, source: str | None = None) -> None:
         self.control_tokens = ControlTokens(tokenizer)
         self._special_tokens = tokenizer.special_tokens_map
         self.source: str = source or (tokenizer.get_chat_template(tools=[]) if tokenizer.chat_template else "")
+        self._program = checked_template(self.source, "the chat template")
         split_at = re.findall(r"""split\(\s*['"]([^'"]+)['"]""", self.source)
         self._parsed_markers = frozenset(split_at) & self.control_tokens.ids.keys()
         self.adapter = Adapter(self._apply)
@@ -53,7 +69,7 @@ class ChatTemplate:
         conversation: Conversation,
         variables: Mapping[str, Any],
         ending: Ending = "reply",
-        records: Records | None = None,
+        memos: Memos | None = None,
     ) -> str:
         """Escaped text, for `ControlTokens.encode`."""
         if not self.source:
@@ -62,8 +78,9 @@ class ChatTemplate:
             raise RequestError("there are no messages")
         if reserved := next(filter(_RESERVED.fullmatch, variables), None):
             raise RequestError(f"chat_template_kwargs may not set {reserved!r}")
+        conversation.require_text()
         escape = self.control_tokens.escape_json
-        entries = [self._remembered(message, records) for message in conversation.messages]
+        entries = [self._remembered(message, memos) for message in conversation.messages]
         messages, tools = self.adapter.adapt(entries, escape(conversation.tools))
         return self._apply(messages, tools, ending, escape(dict(variables)))
 
@@ -75,7 +92,7 @@ class ChatTemplate:
             (text,), _ = render_jinja_template(
                 [messages],
                 tools=tools or None,
-                chat_template=self.source,
+                chat_template=self._program,
                 add_generation_prompt=ending == "reply",
                 continue_final_message=ending == "open",
                 **self._special_tokens,
@@ -85,12 +102,20 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can raise anything
             raise RequestError(f"the chat template refused the request: {unescape(str(error))}") from error
 
-    def _remembered(self, message: Message, records: Records | None) -> Entry:
-        entry: Entry | None = records.get("entry", message) if records else None
-        if entry is None:
-            entry = self._escaped(message)
-            if records:
-                records.put("entry", message, value=entry, size=3 * message.size)
+    def _remembered(self, message: Message, memos: Memos | None) -> Entry:
+        """Most content needs no escaping, and for that the memo holds no second copy."""
+        calls = (text for call in message.tool_calls for text in (call.id, call.name, call.arguments))
+        name = digest(
+            repr((message.role, message.reasoning, message.tool_call_id, message.name)), message.content, *calls
+        )
+        if memos and (memo := memos.get("entry", name)):
+            return {"role": message.role, "content": message.content} | memo
+        checkpoint()
+        entry = self._escaped(message)
+        if memos:
+            is_plain = entry["content"] == message.content
+            memo = {key: value for key, value in entry.items() if not (is_plain and key == "content")}
+            memos.put("entry", name, value=memo, size=2 * (message.size - is_plain * len(message.content)) + 200)
         return entry
 
     def _escaped(self, message: Message) -> dict[str, Any]:

@@ -1,12 +1,11 @@
 """A request's tools: in the order that the model first saw, and as functions to parse and enforce calls by."""
 
-import json
 from collections.abc import Sequence
 
 from hotzone.compression.conversation import Tool, digest
-from hotzone.compression.records import Records
 from hotzone.server.chat.reply.tool_formats.base import Function
-from hotzone.server.chat.sessions.history import Outline
+from hotzone.server.chat.sessions.outline import Outline
+from hotzone.server.chat.sessions.records import Records
 
 
 def as_first_seen(tools: Sequence[Tool], outline: Outline, records: Records) -> tuple[Tool, ...]:
@@ -15,13 +14,17 @@ def as_first_seen(tools: Sequence[Tool], outline: Outline, records: Records) -> 
         return ()
     names = [outline.tools[tool["function"]["name"]] for tool in tools]
     together = digest(*sorted(names))
-    if known := records.get("tools", together):
+    if known := records.tools("tools", together):
         return known
-    result = tuple(records.get("tool", name) or tool for name, tool in zip(names, tools, strict=True))
-    sizes = [8 * len(json.dumps(tool)) for tool in result]
-    for name, tool, size in zip(names, result, sizes, strict=True):
-        records.put("tool", name, value=tool, size=size)
-    records.put("tools", together, value=result, size=sum(sizes))
+    seen = set(records.known("tool", names))
+    result = tuple(
+        (*records.tools("tool", name), tool)[0] if name in seen else tool
+        for name, tool in zip(names, tools, strict=True)
+    )
+    with records.writing():
+        for name, tool in zip(names, result, strict=True):
+            records.put_tools("tool", name, [tool])
+        records.put_tools("tools", together, result)
     return result
 
 

@@ -1,16 +1,17 @@
 """One choice of a turn: generate, parse, answer the model's retrievals, and go on."""
 
-import asyncio
+import secrets
 from array import array
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, takewhile
 
 from hotzone.compression.conversation import Message, ToolCall
 from hotzone.server.chat.prompt import retrieval
 from hotzone.server.chat.prompt.builder import Prompt
-from hotzone.server.chat.prompt.echoes import Generated, text_digest
+from hotzone.server.chat.prompt.echoes import text_digest
 from hotzone.server.chat.prompt.retrieval import MAX_EXCHANGES, RETRIEVE
 from hotzone.server.chat.prompt.template import ChatTemplate
 from hotzone.server.chat.prompt.tools import functions_of
@@ -18,22 +19,24 @@ from hotzone.server.chat.reply.events import Arguments, CallStarted, Content, En
 from hotzone.server.chat.reply.grammar import Grammars
 from hotzone.server.chat.reply.parsing import ReplyParser, Syntax, message_of
 from hotzone.server.chat.reply.tool_formats.source import TOKEN_SIGN
+from hotzone.server.chat.sessions.outline import Generated
 from hotzone.server.chat.types import Turn
+from hotzone.server.chat.workers import Workers
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import Finish, Request, RequestError
 
 
 class RequestBuilder:
-    """How this model writes a reply: what all of a server's replies have in common."""
+    """Makes the engine's request for a prompt, with the end tokens and the grammar that its reply needs."""
 
     def __init__(self, engine: Engine, template: ChatTemplate) -> None:
         self.engine, self.template = engine, template
         ids, form = template.control_tokens.ids, template.adapter.call_format
         closing = template.control_tokens.pattern.match(template.adapter.after_reply.lstrip())
-        self.end_tokens = engine.end_tokens | {
+        self.end_tokens = engine.info.end_tokens | {
             ids[name] for name in (closing and closing[0], form.end_of_turn) if name in ids
         }
-        self._grammars = Grammars(engine, template.control_tokens, self.end_tokens)
+        self._grammars = Grammars(template.control_tokens, self.end_tokens)
 
     def request(self, turn: Turn, prompt: Prompt, *, may_retrieve: bool = True) -> tuple[Request, Syntax]:
         """Raises RequestError if the constraints cannot be met."""
@@ -79,19 +82,24 @@ class RequestBuilder:
             prompt.tokens,
             replace(sampling, n=1, stop_token_ids=stops),
             turn.request.scope,
-            None,
-            grammar,
-            spellings,
-            lifetimes,
-            turn.resume_points,
-            turn.conversation_id,
+            grammar=grammar,
+            spellings=spellings,
+            lifetimes=lifetimes,
+            resume_points=turn.resume_points,
+            label=turn.conversation_id,
+            group=secrets.token_hex(8),
         )
         self.engine.check(request)
         return request, syntax
 
 
 class Reply:
-    def __init__(self, requests: RequestBuilder, turn: Turn, choice: int, first: tuple[Request, Syntax]) -> None:
+    """It takes several rounds of the model if the server answers calls to its retrieval tool within it."""
+
+    def __init__(
+        self, turn: Turn, choice: int, *, first: tuple[Request, Syntax], requests: RequestBuilder, workers: Workers
+    ) -> None:
+        self._workers = workers
         self._requests, self._turn, self._choice, self._first = requests, turn, choice, first
         self.rounds: list[Generated] = []
         self.finishes: list[Finish] = []
@@ -114,11 +122,11 @@ class Reply:
             retrievals = [call for call in calls if self._is_hidden(call.name)]
             if not retrievals:
                 break
-            await asyncio.to_thread(self._answer, retrievals)
+            await self._workers.run(partial(self._answer, retrievals))
             if len(retrievals) < len(calls) or finish.reason == "length":
                 break
             try:
-                prompt, (request, syntax) = await asyncio.to_thread(self._next_round)
+                prompt, (request, syntax) = await self._workers.run(self._next_round)
             except RequestError:  # no room is left to go on in
                 self.finishes[-1] = replace(finish, reason="length")
                 break
@@ -133,7 +141,7 @@ class Reply:
         spent = sum(finish.generated_tokens for finish in self.finishes)
         seed = None if sampling.seed is None else sampling.seed + self._choice * 2**64
         limit = None if sampling.max_tokens is None else sampling.max_tokens - spent
-        request = replace(request, sampling=replace(sampling, seed=seed, max_tokens=limit))
+        request = replace(request, sampling=replace(sampling, seed=seed, max_tokens=limit), group=self._first[0].group)
 
         parser, parsed, tokens, texts, hiding = ReplyParser(syntax, self._choice), [], [], [], False
         needs_break = any(isinstance(event, Text) for event in self._shown)
@@ -175,7 +183,7 @@ class Reply:
 
         def result(call: ToolCall) -> Message:
             text = retrieval.answer(call, turn.plan.compressed, room, control_tokens.count)
-            return Message("tool", text, tool_call_id=call.id)
+            return Message.of("tool", text, tool_call_id=call.id)
 
         self.rounds[-1] = replace(self.rounds[-1], results=tuple(map(result, calls)))
 

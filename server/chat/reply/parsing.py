@@ -101,4 +101,4 @@ def message_of(events: Iterable[Content]) -> Message:
                 event.text
             )
     made = tuple(ToolCall(call.id, call.name, "".join(parts)) for call, parts in calls)
-    return Message("assistant", "".join(text), "".join(reasoning) or None, made)
+    return Message.of("assistant", "".join(text), reasoning="".join(reasoning) or None, tool_calls=made)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from hotzone.compression.conversation import Conversation, digest
-from hotzone.server.chat.sessions.history import Outline, PastTurn, first_difference
+from hotzone.server.chat.sessions.history import first_difference
+from hotzone.server.chat.sessions.outline import Outline, PastTurn
 from hotzone.server.chat.types import Turn
 
 Reason: TypeAlias = Literal[

@@ -16,10 +16,20 @@ let selected = null;
 let pause = IDLE_POLL_MS;
 const drawn = new Map();
 
+/** The link's secret is in its fragment, which no relay or log gets to see. It is then taken out of the address. */
+function keepSecret() {
+  const secret = /^#secret=([\w-]+)$/.exec(location.hash)?.[1];
+  if (!secret) return false;
+  localStorage.setItem("secret", secret);
+  history.replaceState(null, "", location.pathname);
+  return true;
+}
+
 /** Null if it is not there. */
 async function load(path) {
   const key = sessionStorage.getItem("key");
-  const response = await fetch(`dashboard/${path}`, { headers: key ? { "x-api-key": key } : {} });
+  const headers = { "x-api-key": key ?? "", "x-dashboard-secret": localStorage.getItem("secret") ?? "" };
+  const response = await fetch(`dashboard/${path}`, { headers });
   if (response.status === 404) return null;
   if (!response.ok) throw Object.assign(new Error(response.statusText), { status: response.status });
   return response.json();
@@ -51,6 +61,7 @@ async function refresh() {
   turns = [...turns, ...overview.turns].slice(-overview.kept_turns);
 
   const { model, context, cache, holdings, totals } = overview;
+  find("#locked").hidden = overview.shows_text;
   pause = cache.device === "cpu" && cache.tiers.device.blocks.in_use ? BUSY_POLL_MS : IDLE_POLL_MS;
   whenChanged("about", [model, context], () => {
     find("#about").textContent = `${model} on ${cache.device}, with a window of ${count(context)} tokens`;
@@ -91,4 +102,6 @@ find("#key").addEventListener("submit", (event) => {
   sessionStorage.setItem("key", find("#key-text").value.trim().replace(/[^ -\xff]/g, "?"));
   location.reload();
 });
+addEventListener("hashchange", () => keepSecret() && location.reload());
+keepSecret();
 poll();

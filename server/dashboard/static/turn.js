@@ -5,7 +5,7 @@ import { bar, count, h, missInWords, percent } from "./view.js";
 
 const GONE =
   "The text of this turn is no longer kept, or is not shown here: " +
-  "other machines see only what was sent with their API key and no cache_salt.";
+  "what was sent with no API key, or with a cache_salt, needs the link that the server printed when it started.";
 
 /** Its content is made when it is first opened. */
 function unfolding(summary, makeContent) {

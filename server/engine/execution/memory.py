@@ -11,8 +11,8 @@ from hotzone.kernels.reference import Kernels
 from hotzone.kernels.spans import Span, blocks_for
 from hotzone.models.decoder import Decoder
 from hotzone.models.errors import ModelError
-from hotzone.models.families.config import ModelConfig
 from hotzone.models.footprint import INT4, INT8, Footprint
+from hotzone.models.loading.quantization import Scheme
 from hotzone.server.engine.execution.runner import ModelRunner
 from hotzone.server.sizes import GIB, format_size
 
@@ -39,15 +39,15 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def refuse_if_too_large(config: ModelConfig, kernels: Kernels, *, int8: bool) -> None:
-    footprint, dtype, free = Footprint.of(config), kernels.dtype, free_bytes(kernels.device)
-    needed, room = footprint.size(dtype, config.scheme or (INT8 if int8 else None)), _ROOM_FOR_WEIGHTS * free
+def refuse_if_too_large(footprint: Footprint, scheme: Scheme | None, kernels: Kernels, *, int8: bool) -> None:
+    dtype, free = kernels.dtype, free_bytes(kernels.device)
+    needed, room = footprint.size(dtype, scheme or (INT8 if int8 else None)), _ROOM_FOR_WEIGHTS * free
     if needed <= free:
         return
     smallest = footprint.size(torch.bfloat16, INT4)
     options = {
-        "--dtype bfloat16": footprint.size(torch.bfloat16, config.scheme),
-        "--quantization int8": footprint.size(dtype, config.scheme or INT8),
+        "--dtype bfloat16": footprint.size(torch.bfloat16, scheme),
+        "--quantization int8": footprint.size(dtype, scheme or INT8),
         "a 4-bit checkpoint of it": smallest,
     }
     fitting = [f"{option} ({format_size(size)})" for option, size in options.items() if size <= room]
@@ -62,8 +62,25 @@ def refuse_if_too_large(config: ModelConfig, kernels: Kernels, *, int8: bool) ->
     )
 
 
-def default_pool_bytes(model: Decoder, token_budget: int, max_running: int) -> int:
+def host_tier_bytes(asked: int | None, device: torch.device, *, beside: int) -> int:
+    """`beside` is the size of the device's pools, which on a CPU come out of the same memory."""
+    on_gpu = device.type == "cuda"
+    free = max(0, free_bytes(torch.device("cpu")) - (0 if on_gpu else beside))
+    if asked is None:
+        return min(32 * GIB, free // 4) if on_gpu else 0
+    if asked > free:
+        raise ModelError(f"--host-cache-memory asks for {format_size(asked)}, but {format_size(free)} are free")
+    return asked
+
+
+def pool_bytes(asked: int | None, model: Decoder, token_budget: int, max_running: int) -> int:
+    """The size of the device's pools, now that the weights are loaded."""
     device = model.kernels.device
+    if asked is not None:
+        if asked > (free := free_bytes(device)):
+            sizes = f"{format_size(asked)}, but {format_size(free)}"
+            raise ModelError(f"--kv-cache-memory asks for {sizes} are free beside the weights")
+        return asked
     if device.type != "cuda":
         return min(4 * GIB, free_bytes(device) // 4)
     working = _largest_step_bytes(model, token_budget) + _SAMPLER_COPIES * 4 * max_running * model.config.vocabulary
@@ -75,7 +92,7 @@ def _largest_step_bytes(model: Decoder, token_budget: int) -> int:
     tokens = min(token_budget, model.config.context)
     blocks = [0] * blocks_for(tokens)
     spans = [Span([0] * tokens, 0, blocks, window_block_table=blocks)] * (token_budget // tokens)
-    runner = ModelRunner(model, dict.fromkeys(model.states, 1), token_budget, len(spans))
+    runner = ModelRunner(model, dict.fromkeys(model.states, 1), token_budget=token_budget, max_running=len(spans))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     model.logits(runner.forward(spans))

@@ -1,140 +1,92 @@
-"""One step on the device, from its launch until its tokens have been taken."""
+"""One step on the device, from its forward pass until its tokens have been taken."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
+import torch
 from torch import Tensor
 
-from hotzone.kernels.spans import Span
 from hotzone.kernels.transfer import download, upload
+from hotzone.models.decoder import Decoder
+from hotzone.server.cache.transfers import Offloaded
 from hotzone.server.engine.execution import sampler
-from hotzone.server.engine.execution.runner import ModelRunner
-from hotzone.server.engine.execution.sampler import Draw
-from hotzone.server.engine.output.request_state import RequestState
-from hotzone.server.engine.request import EngineError, Output
+from hotzone.server.engine.request import Logprob
+from hotzone.server.engine.scheduling.plan import Draw, Sampled, Samples, ScheduledSequence, StepPlan, StepResult
 
 Sample: TypeAlias = Callable[[Tensor, Sequence[Draw]], Tensor]
 
-_SCORED_AT_ONCE = 128  # rows of logits, which are as wide as the vocabulary
+_SCORED_AT_ONCE = 128
+"""Rows of logits, each of which is as wide as the vocabulary."""
 
 
-class ScheduledSequence(NamedTuple):
-    generation: RequestState
-    span: Span
-    """Its pending tokens, or some of them; then any draft."""
-    draft: Sequence[int] = ()
-    samples: bool = True
-    """False in a chunk that does not reach the end of its prompt."""
+class DeviceStep:
+    """The model runner's `PendingStep`. Making one only queues work for the device, and `wait` waits for it."""
 
+    def __init__(self, plan: StepPlan, model: Decoder, sample: Sample, offloaded: Offloaded) -> None:
+        self.offloaded = offloaded
+        self.tokens: Tensor | None = None
+        """Those of the plan's draws, on the device."""
+        self.seconds: Callable[[], float] = float
+        self.seconds_per_load = 0.0
+        self._plan, self._model, self._sample = plan, model, sample
+        self._first_rows: dict[int, int] = {}
+        """For each sequence that samples, its first row of logits."""
+        self._finite: Callable[[], list[bool]] = list
+        self._drawn: Callable[[], list[int]] = list
 
-class PendingStep:
-    """Making one only queues work for the device. `land` waits for it."""
-
-    def __init__(
-        self, runner: ModelRunner, sample: Sample, works: list[ScheduledSequence], after: "PendingStep | None" = None
-    ) -> None:
-        """`after` is a step that has not landed, and whose tokens are this one's input."""
-        self.works = works
-        self._model, self._sample = runner.model, sample
-        stop_clock = runner.stopwatch()
-        self._hidden = hidden = runner.forward([work.span for work in works], after.tokens if after else None)
-        self._finite = download(hidden.sum(dim=1).isfinite())
-
-        self._rows: dict[RequestState, int] = {}  # the first of each one's rows of logits
+    def queue_sampling(self, hidden: Tensor) -> None:
+        """`hidden` has the outputs of every span, in order."""
+        self._hidden, self._finite = hidden, download(hidden.sum(dim=1).isfinite())
         wanted: list[int] = []
         end = 0
-        for generation, span, draft, samples in works:
-            end += span.outputs
-            if samples:
-                self._rows[generation] = len(wanted)
-                wanted += range(end - 1 - len(draft), end)
+        for one in self._plan.sequences:
+            end += one.span.outputs
+            if one.samples:
+                self._first_rows[one.id] = len(wanted)
+                wanted += range(end - 1 - len(one.draft), end)
         if wanted:
             self._logits = self._model.logits(_select(hidden, wanted))
+        if self._plan.draws:
+            self.tokens = self._draw(self._plan.draws)
+            self._drawn = download(self.tokens)
 
-        # On a CPU, a row that follows a rejected token is better left unsampled. On a GPU, each wait costs more.
-        at_once = hidden.is_cuda or after is not None
-        self._early = [
-            (generation, offset)
-            for generation, _, draft, samples in works
-            if samples and generation.memoryless
-            for offset in range(1 + len(draft) * at_once)
-        ]
-        self.tokens: Tensor | None = self._draw(self._early, ahead=after is not None) if self._early else None
-        self._early_tokens = download(self.tokens) if self.tokens is not None else list
-        self.seconds = stop_clock()
+    @torch.inference_mode()
+    def wait(self) -> StepResult:
+        finite, not_finite, prompt_logprobs, end = self._finite(), set(), {}, 0
+        for one in self._plan.sequences:
+            start, end = end, end + one.span.outputs
+            if not all(finite[start:end]):
+                not_finite.add(one.id)
+            elif one.scored:
+                prompt_logprobs[one.id] = self._score(one, self._hidden[start : start + len(one.scored)])
+        samples = self._samples(self._plan.draws, self._drawn())
+        return StepResult(self.seconds(), samples, prompt_logprobs, frozenset(not_finite), self.seconds_per_load)
 
-    @property
-    def can_be_followed(self) -> bool:
-        """Whether the next step can be launched on this one's tokens before anyone has seen them."""
-        return len(self._early) == len(self.works) and all(
-            work.span.outputs == 1 and work.samples and work.generation.sampling.logprobs is None for work in self.works
-        )
+    @torch.inference_mode()
+    def sample(self, draws: Sequence[Draw]) -> Samples:
+        return self._samples(draws, self._draw(draws).tolist())
 
-    def _draw(self, places: list[tuple[RequestState, int]], *, ahead: int) -> Tensor:
-        """`ahead` is how many tokens the generations are yet to take before this step's first."""
-        logits = _select(self._logits, [self._rows[generation] + offset for generation, offset in places])
-        return self._sample(
-            logits, [Draw(generation, generation.generated + ahead + offset) for generation, offset in places]
-        )
+    def _row(self, draw: Draw) -> int:
+        return self._first_rows[draw.sequence] + draw.row
 
-    def land(self) -> Iterator[tuple[ScheduledSequence, list[Output] | EngineError]]:
-        """Each generation takes its token, and goes on for as long as that is the one that was drafted.
+    def _draw(self, draws: Sequence[Draw]) -> Tensor:
+        return self._sample(_select(self._logits, [self._row(draw) for draw in draws]), draws)
 
-        So every token is sampled just as it would be without a draft, and a draft only saves steps.
-        """
-        results: dict[RequestState, list[Output] | EngineError] = {}
-        finite, end = self._finite(), 0
-        for generation, span, draft, samples in self.works:
-            start, end = end, end + span.outputs
-            if generation.ended:
-                continue
-            results[generation] = [] if all(finite[start:end]) else EngineError("the model's output is not a number")
-            if results[generation] == []:
-                self._score_prompt(generation, span, self._hidden[start : end - len(draft) - samples])
+    def _samples(self, draws: Sequence[Draw], tokens: list[int]) -> Samples:
+        samples = {}
+        for draw, token in zip(draws, tokens, strict=True):
+            logprob = None
+            if draw.sampling.logprobs is not None:
+                (logprob,) = sampler.logprobs(self._logits[self._row(draw), None], [token], draw.sampling.logprobs)
+            samples[draw.sequence, draw.row] = Sampled(token, logprob)
+        return samples
 
-        known = dict(zip(self._early, self._early_tokens(), strict=True))
-        going = [work for work in self.works if work.samples and results.get(work.generation) == []]
-        offset = 0
-        while going:
-            unknown = []
-            for generation, *_ in going:
-                try:
-                    if (generation, offset) not in known:
-                        generation.prepare_mask()
-                        unknown.append((generation, offset))
-                except EngineError as error:
-                    results[generation] = error
-            if unknown:
-                known |= zip(unknown, self._draw(unknown, ahead=-offset).tolist(), strict=True)
-            going = [work for work in going if self._take(work, offset, known.get((work.generation, offset)), results)]
-            offset += 1
-        return ((work, results[work.generation]) for work in self.works if work.generation in results)
-
-    def _take(
-        self,
-        work: ScheduledSequence,
-        offset: int,
-        token: int | None,
-        results: dict[RequestState, list[Output] | EngineError],
-    ) -> bool:
-        """Returns whether the next row is valid too."""
-        generation, outputs = work.generation, results[work.generation]
-        if token is None or isinstance(outputs, EngineError):
-            return False
-        logprob = None
-        if (alternatives := generation.sampling.logprobs) is not None:
-            row = self._rows[generation] + offset
-            (logprob,) = sampler.logprobs(self._logits[row : row + 1], [token], alternatives)
-        outputs.append(generation.accept(token, logprob))
-        return not outputs[-1].finish and offset < len(work.draft) and token == work.draft[offset]
-
-    def _score_prompt(self, generation: RequestState, span: Span, hidden: Tensor) -> None:
-        if len(hidden) and span.start + len(span.tokens) > generation.reuse_limit:
-            for part in hidden.split(_SCORED_AT_ONCE):
-                first = generation.reuse_limit + 1
-                tokens = generation.request.prompt[first : first + len(part)]
-                alternatives = generation.sampling.logprobs or 0
-                generation.prompt_logprobs += sampler.logprobs(self._model.logits(part), tokens, alternatives)
+    def _score(self, one: ScheduledSequence, hidden: Tensor) -> list[Logprob]:
+        logprobs: list[Logprob] = []
+        for part in hidden.split(_SCORED_AT_ONCE):
+            tokens = one.scored[len(logprobs) : len(logprobs) + len(part)]
+            logprobs += sampler.logprobs(self._model.logits(part), list(tokens), one.alternatives)
+        return logprobs
 
 
 def _select(rows: Tensor, wanted: list[int]) -> Tensor:

@@ -6,7 +6,7 @@ from hotzone.kernels.spans import BLOCK_SIZE, LayerKind, blocks_for
 from hotzone.models.errors import ModelError
 from hotzone.models.families.config import ModelConfig
 from hotzone.models.states import State
-from hotzone.server.cache.managers.recurrent import SLOTS_FOR_A_CHAIN
+from hotzone.server.cache.managers.recurrent import SLOTS_FOR_A_SEQUENCE
 
 
 def share_out(
@@ -17,7 +17,7 @@ def share_out(
     least = {
         LayerKind.FULL: blocks_for(tokens),
         LayerKind.WINDOW: min(blocks_for(tokens), sliding),
-        LayerKind.RECURRENT: SLOTS_FOR_A_CHAIN,
+        LayerKind.RECURRENT: SLOTS_FOR_A_SEQUENCE,
     }
     units = {kind: least[kind] for kind in sizes}
     spare = size - sum(units[kind] * sizes[kind] for kind in sizes)

@@ -1,33 +1,26 @@
-"""Choose the next token of many generations at once.
+"""Choose the next token of many sequences at once.
 
-Each token is the inverse of its distribution's CDF at one number from the generation's own random
-stream. So a seed gives the same text whatever else is in the batch.
+Each token is the inverse of its distribution's CDF at one number from the sequence's own random
+stream. So the same seed and logits give the same token, whatever else is in the batch.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hotzone.kernels.transfer import upload
-from hotzone.server.engine.output.request_state import RequestState
 from hotzone.server.engine.request import Logprob, Sampling
+from hotzone.server.engine.scheduling.plan import Draw
 
 _USUAL_NUCLEUS = 256
 
 
-class Draw(NamedTuple):
-    generation: RequestState
-    number: int
-    """Of the token in its reply, from 0."""
-
-
 def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """One token for each row. `logits` is left as it is, and on a GPU nothing here waits."""
-    logits = _adjusted(logits, [draw.generation for draw in draws])
-    rows = [row for row, draw in enumerate(draws) if not draw.generation.sampling.greedy]
+    logits = _adjusted(logits, draws)
+    rows = [row for row, draw in enumerate(draws) if not draw.sampling.greedy]
     if len(rows) == len(draws):
         return _invert(logits, draws)
     # numpy's is several times faster than torch's on a CPU.
@@ -48,40 +41,40 @@ def logprobs(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[L
     ]
 
 
-def _adjusted(logits: Tensor, generations: Sequence[RequestState]) -> Tensor:
+def _adjusted(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """A float32 copy, with biases and penalties. Both touch few tokens, so they are applied sparsely."""
     logits = logits.to(torch.float32, copy=True)
     flat, width = logits.view(-1), logits.shape[1]
     cells: list[int] = []
     shifts: list[float] = []
     repeated, factors = [], []
-    for row, generation in enumerate(generations):
-        sampling = generation.sampling
+    for row, draw in enumerate(draws):
+        sampling = draw.sampling
         if sampling.repetition_penalty != 1:
-            seen = np.flatnonzero(np.bincount(generation.chain.tokens))
+            seen = np.flatnonzero(np.bincount(np.append(draw.prompt, np.fromiter(draw.counts, np.int64))))
             repeated.append(seen + row * width)
             factors.append(np.full(len(seen), sampling.repetition_penalty, np.float32))
         cells += (row * width + token for token in sampling.logit_bias)
         shifts += sampling.logit_bias.values()
         if sampling.presence_penalty or sampling.frequency_penalty:
-            cells += (row * width + token for token in generation.counts)
-            shifts += (-sampling.presence_penalty - sampling.frequency_penalty * n for n in generation.counts.values())
+            cells += (row * width + token for token in draw.counts)
+            shifts += (-sampling.presence_penalty - sampling.frequency_penalty * n for n in draw.counts.values())
     if repeated:
         where, factor = (upload(np.concatenate(parts), flat.device) for parts in (repeated, factors))
         values = flat[where]
         flat[where] = torch.where(values > 0, values / factor, values * factor)
     if cells:
         flat.index_add_(0, upload(cells, flat.device), upload(shifts, flat.device, flat.dtype))
-    for row, generation in enumerate(generations):
-        if generation.mask:
-            bits = np.unpackbits(np.frombuffer(generation.mask, np.uint8), count=width, bitorder="little")
+    for row, draw in enumerate(draws):
+        if draw.mask:
+            bits = np.unpackbits(np.frombuffer(draw.mask, np.uint8), count=width, bitorder="little")
             logits[row].masked_fill_(upload(bits == 0, flat.device), -torch.inf)
     return logits
 
 
 def _invert(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    samplings = [draw.generation.sampling for draw in draws]
-    settings = [(g.sampling.temperature, g.sampling.min_p, g.quantile(number)) for g, number in draws]
+    samplings = [draw.sampling for draw in draws]
+    settings = [(draw.sampling.temperature, draw.sampling.min_p, draw.quantile) for draw in draws]
     temperature, min_p, quantile = upload(settings, logits.device, logits.dtype).split(1, dim=1)
     # The likeliest token gets a weight of exactly 1, which makes min-p a plain threshold.
     weights = logits.sub_(logits.amax(dim=-1, keepdim=True)).div_(temperature).exp_()
@@ -90,9 +83,8 @@ def _invert(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     elif any(sampling.min_p for sampling in samplings):
         weights *= weights >= min_p
     cumulative = weights.cumsum_(dim=-1)
-    return torch.searchsorted(cumulative, quantile * cumulative[:, -1:])[:, 0].clamp_(
-        max=weights.shape[1] - 1
-    )  # for NaN
+    # A row of NaN would give an index past the end.
+    return torch.searchsorted(cumulative, quantile * cumulative[:, -1:])[:, 0].clamp_(max=weights.shape[1] - 1)
 
 
 def _lightest_kept(weights: Tensor, samplings: Sequence[Sampling]) -> Tensor:

@@ -4,99 +4,112 @@ import random
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple
 
-from hotzone.models.tokenizer import TokenBytes
 from hotzone.server.cache.hashing import HashedTokens
+from hotzone.server.engine.messages import Add
 from hotzone.server.engine.output.detokenizer import Detokenizer
-from hotzone.server.engine.request import EngineError, Finish, FinishReason, Logprob, Output, Request
+from hotzone.server.engine.output.grammar import Matcher
+from hotzone.server.engine.request import Finish, FinishReason, Logprob, Output
 from hotzone.server.engine.scheduling.drafting import Drafter
-from hotzone.server.engine.scheduling.scheduler import Job
+from hotzone.server.engine.scheduling.plan import Draw, Sampled
+from hotzone.server.engine.scheduling.sequence import Sequence
 
-Listener: TypeAlias = Callable[[Output | EngineError], object]
+
+class ReplyRules(NamedTuple):
+    """What the model sets for every reply."""
+
+    context: int
+    end_tokens: frozenset[int]
+    spell: Callable[[int], bytes]
+    """A token's bytes in a reply's text."""
 
 
-class RequestState(Job):
+class RequestState(Sequence):
+    """A sequence, with all that turns its sampled tokens into a reply: its random numbers, grammar and text."""
+
     def __init__(
-        self,
-        request: Request,
-        choice: int,
-        chain: HashedTokens,
-        listener: Listener,
-        *,
-        context: int,
-        end_tokens: frozenset[int],
-        token_bytes: TokenBytes,
+        self, tokens: HashedTokens, added: Add, *, id: int, choice: int, rules: ReplyRules, matcher: Matcher | None
     ) -> None:
-        super().__init__(chain)
-        chain.lifetimes, chain.label = request.lifetimes, request.label
-        # The same prompt again has its last token computed, and one that goes on from it does not.
-        chain.resume_points |= {*request.resume_points, *request.lifetimes.values(), len(chain) - 1, len(chain)}
-        self.request = request
+        self.request = request = added.request
         self.sampling = sampling = request.sampling
-        self.listener = listener
-        self._quantiles: list[float] = []
-        self._random = random.Random(None if sampling.seed is None else f"{sampling.seed}/{choice}")
-        self.grammar = request.grammar and request.grammar.fork()
-        self.mask = b""
-        """The tokens that the grammar allows next, once `prepare_mask` has run."""
-        self.drafter: Drafter | None = None
+        super().__init__(tokens, group=request.group or added.id)
+        tokens.lifetimes, tokens.label = request.lifetimes, request.label
+        # The same prompt again has its last token computed, and one that goes on from it does not.
+        tokens.resume_points |= {*request.resume_points, *request.lifetimes.values(), len(tokens) - 1, len(tokens)}
+        self.id, self.request_id = id, added.id
+
+        room = rules.context - len(tokens)
+        self.max_tokens = room if sampling.max_tokens is None else min(room, sampling.max_tokens)
         penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-        self.memoryless = not (self.grammar or penalised)
+        self.is_memoryless = not (matcher or penalised)
         """Whether a token can be sampled before the ones that precede it are known."""
-        self.counts: Counter[int] = Counter()  # of generated tokens, for penalties
+        self.drafter: Drafter | None = None
         self.prompt_logprobs: list[Logprob] = []
         self.prefill_seconds = 0.0
-        self.ended = False
 
-        room = context - len(chain)
-        self.max_tokens = room if sampling.max_tokens is None else min(room, sampling.max_tokens)
-        self._choice = choice
-        self._end_tokens = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else end_tokens)
-        self._token_bytes = token_bytes
+        self._choice, self._matcher, self._spell, self._arrived = choice, matcher, rules.spell, added.arrived
+        self._end_tokens = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else rules.end_tokens)
+        self._random = random.Random(None if sampling.seed is None else f"{sampling.seed}/{choice}")
+        self._quantiles: list[float] = []
+        self._counts: Counter[int] = Counter()
         self._text = Detokenizer(sampling.stop)
-        self._arrived = time.perf_counter()
         self._first_token_seconds: float | None = None
 
     @property
     def generated(self) -> int:
-        return len(self.chain) - len(self.request.prompt)
+        return len(self.tokens) - len(self.request.prompt)
 
     @property
     def reuse_limit(self) -> int:
-        """Also the first position whose logits are still needed."""
+        """It is also the first position whose logits are still needed."""
         first = self.request.score_from
         if first is None or self.generated:
             return super().reuse_limit
         return first + len(self.prompt_logprobs) - 1
 
-    def quantile(self, number: int) -> float:
-        """In (0, 1], and the same each time that it is asked for a token."""
-        while len(self._quantiles) <= number:
+    def draft(self, worthwhile: float, limit: int) -> list[int]:
+        limit = min(limit, self.max_tokens - self.generated - 1)
+        return self.drafter.draft(worthwhile, limit) if self.drafter else []
+
+    def draw(self, *, row: int, ahead: int) -> Draw:
+        """For the token that comes `ahead` places after the next. Raises EngineError if the grammar fails.
+
+        A place in the reply has the same random number however often it is drawn, and whatever else is in the batch.
+        """
+        place = self.generated + ahead
+        while len(self._quantiles) <= place:
             self._quantiles.append(1 - self._random.random())
-        return self._quantiles[number]
+        return Draw(
+            sequence=self.id,
+            row=row,
+            place=place,
+            sampling=self.sampling,
+            quantile=self._quantiles[place],
+            mask=self._matcher.allowed() if self._matcher else b"",
+            prompt=self.request.prompt,
+            counts=self._counts,
+        )
 
-    def prepare_mask(self) -> None:
-        self.mask = self.grammar.allowed() if self.grammar else b""
-
-    def accept(self, token: int, logprob: Logprob | None) -> Output:
+    def accept(self, sampled: Sampled) -> Output:
         """Take the next token, and return what the client may see of it."""
-        if not self.max_tokens:  # the request only scores its prompt, or warms the cache
+        if not self.max_tokens:  # The request only scores its prompt, or warms the cache.
             return self._output([], "", [], "length")
-        self.chain.tokens.append(token)
-        self.counts[token] += 1
+        token, logprob = sampled
+        self.tokens.ids.append(token)
+        self._counts[token] += 1
         if self.drafter:
             self.drafter.accept(token)
         ends, full = token in self._end_tokens, self.generated == self.max_tokens
-        if self.grammar and not ends:
-            self.grammar.accept(token)
-        spelling = self.request.spellings.get(token) or self._token_bytes.as_text(token)
+        if self._matcher and not ends:
+            self._matcher.accept(token)
+        spelling = self.request.spellings.get(token) or self._spell(token)
         text = self._text.push(b"" if ends else spelling, last=ends or full)
         reason: FinishReason | None = "stop" if ends or self._text.stopped_by else "length" if full else None
         return self._output([token], text, [logprob] if logprob else [], reason)
 
     def _output(self, tokens: list[int], text: str, logprobs: list[Logprob], reason: FinishReason | None) -> Output:
-        elapsed = time.perf_counter() - self._arrived
+        elapsed = time.monotonic() - self._arrived
         prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
         if self._first_token_seconds is None:
             self._first_token_seconds = elapsed

@@ -1,6 +1,5 @@
-"""Guesses a reply's next tokens from the longest earlier match of its last ones: agents copy a great deal."""
+"""Speculative decoding by prompt lookup: agents copy a great deal, so the longest earlier match is a good guess."""
 
-import time
 from array import array
 from collections import OrderedDict, deque
 from collections.abc import Sequence
@@ -21,15 +20,17 @@ _BOUNDARY = 2**32 - 1  # between two replies; no token has this id
 
 
 class EarlierReplies:
+    """The latest replies of each scope, which a later reply in that scope may copy from."""
+
     def __init__(self) -> None:
         self._replies: OrderedDict[Scope, deque[tuple[float, bytes]]] = OrderedDict()  # each with its time
 
     def of(self, scope: Scope) -> "array[int]":
         return array("I", b"".join(reply for _, reply in self._replies.get(scope, ())))
 
-    def add(self, scope: Scope, reply: "array[int]") -> None:
+    def add(self, scope: Scope, reply: "array[int]", now: float) -> None:
         own = self._replies[scope] = self._replies.pop(scope, deque(maxlen=_REPLIES))
-        own.append((time.time(), (reply[-_REPLY_TOKENS:] + array("I", [_BOUNDARY])).tobytes()))
+        own.append((now, (reply[-_REPLY_TOKENS:] + array("I", [_BOUNDARY])).tobytes()))
         if len(self._replies) > _SCOPES:
             self._replies.popitem(last=False)
 

@@ -1,154 +1,196 @@
-"""Which tokens each step computes: continuous batching under one token budget."""
+"""Which tokens each step computes: continuous batching and chunked prefill, under one token budget."""
 
 import math
-from collections import deque
-from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from collections import Counter
+from collections.abc import Hashable
+from typing import Generic, TypeVar
 
-from hotzone.server.cache.hashing import HashedTokens
 from hotzone.server.cache.kv_cache import KVCache
-from hotzone.server.cache.tiers.tier import Restore
+from hotzone.server.engine.scheduling.fairness import FairQueue, warm_from
+from hotzone.server.engine.scheduling.sequence import Sequence
+
+_STEPS_BETWEEN_TRIES = 32
+"""To admit a sequence that found no room. Matching a long prompt takes as long as a step does on a GPU."""
+
+S = TypeVar("S", bound=Sequence)
 
 
-@dataclass(eq=False)
-class Job:
-    """A sequence, as far as scheduling cares. Prefill and decode are alike: both compute its pending tokens."""
+class Scheduler(Generic[S]):
+    """A sequence waits until it has a slot and its blocks, and then runs until it ends or is preempted."""
 
-    chain: HashedTokens
-    computed: int = 0
-    reused: int = 0
-    """Tokens found in the cache when it was first admitted."""
-    restore: Restore | None = None
-    """It waits while states are on their way to it from lower tiers."""
-    preempted: bool = False
-
-    @property
-    def pending(self) -> int:
-        return len(self.chain) - self.computed
-
-    @property
-    def reuse_limit(self) -> int:
-        """The cache holds no logits, so the last token is always computed."""
-        return len(self.chain) - 1
-
-
-_STEPS_BETWEEN_TRIES = 32  # to admit a job that found no room: matching a long prompt takes as long as a GPU step
-
-J = TypeVar("J", bound=Job)
-
-
-class Chunk(NamedTuple, Generic[J]):
-    job: J
-    tokens: int
-
-
-class Scheduler(Generic[J]):
     def __init__(
         self, cache: KVCache, token_budget: int, max_running: int, streaming_budget: int | None = None
     ) -> None:
-        """`streaming_budget` is the most of a prefill that a step takes while some job is decoding."""
-        self._streaming_budget = streaming_budget or token_budget
-        self._cache = cache
+        """`streaming_budget` is the most of prompts that a step takes while some sequence is decoding."""
         self.token_budget = token_budget
-        self._max_running = min(max_running, token_budget)
-        self.waiting: deque[J] = deque()
-        self.running: list[J] = []  # oldest first
+        self.waiting: list[S] = []
+        self.running: list[S] = []
+        """Oldest first."""
         self.preemptions = 0
-        self._steps_until_next_try = 0
         self.seconds_per_token = math.inf
-        """Of computing a prompt, which is what fetching its states has to beat."""
+        """The time to compute a token of a prompt, which is what loading its states has to beat."""
+        self._cache = cache
+        self._streaming_budget = streaming_budget or token_budget
+        self._max_running = min(max_running, token_budget)
+        self._queue = FairQueue(cache.block_size, token_budget)
+        self._steps_until_next_try = 0
 
     @property
     def busy(self) -> bool:
         return bool(self.waiting or self.running)
 
-    def add(self, job: J) -> None:
-        self.waiting.append(job)
+    @property
+    def may_admit(self) -> bool:
+        """Whether the next call of `schedule` would look at the waiting sequences."""
+        return bool(self.waiting) and self._steps_until_next_try <= 0
 
-    def remove(self, job: J) -> None:
-        """For a job that is finished or cancelled."""
+    def add(self, sequence: S) -> None:
+        self.waiting.append(sequence)
         self._steps_until_next_try = 0
-        if job in self.running:
-            self.running.remove(job)
-            self._end_restore(job)
-            self._cache.close(job.chain)
-        else:
-            self.waiting.remove(job)
 
-    def schedule(self) -> list[Chunk[J]]:
-        self._steps_until_next_try -= 1
-        if self._make_room() and self._steps_until_next_try <= 0:
-            self._admit()
-        # Short work goes first, so that neither a stream nor a warm turn waits for a long prefill.
-        chunks, budget = [], self.token_budget
-        if decoding := sum(job.pending == 1 for job in self.running):
-            budget = min(budget, decoding + self._streaming_budget)
-        for job in sorted(self.running, key=lambda job: min(job.pending, self.token_budget)):
-            if not job.restore and (tokens := min(job.pending, budget)):
-                chunks.append(Chunk(job, tokens))
-                budget -= tokens
-        return chunks
-
-    def advance(self, job: J, tokens: int) -> None:
-        """The states of the job's next `tokens` tokens have been written."""
-        job.computed += tokens
-        self._cache.publish(job.chain, job.computed)
-
-    def restored(self, job: J) -> None:
-        """Nothing more will arrive for it. If something was lost, it starts again from what is left."""
-        assert job.restore
-        if job.restore.lost:
-            self._put_back(job)
+    def remove(self, sequence: S) -> None:
+        self._steps_until_next_try = 0
+        if sequence not in self.running:
+            self.waiting.remove(sequence)
             return
-        self.advance(job, job.restore.end - job.computed)
-        job.reused = job.reused if job.preempted else job.computed
-        self._end_restore(job)
+        self.running.remove(sequence)
+        if sequence.restore:
+            sequence.restore.close()
+            sequence.restore = None
+        self._cache.free(sequence.tokens)
 
-    def _end_restore(self, job: J) -> None:
-        if job.restore:
-            job.restore.close()
-            job.restore = None
+    def schedule(self) -> dict[S, int]:
+        """How many of each sequence's pending tokens the next step computes."""
+        self._finish_restores()
+        self._steps_until_next_try -= 1
+        if self._make_room() and self.may_admit:
+            self._admit()
+        ready = [sequence for sequence in self.running if not sequence.restore]
+        ready = [sequence for sequence in ready if sequence.is_suspect][:1] or ready
 
-    def _put_back(self, job: J) -> None:
-        self.remove(job)
-        self.waiting.appendleft(job)
+        scheduled = {sequence: 1 for sequence in ready if sequence.pending == 1}
+        budget = min(self.token_budget - len(scheduled), self._streaming_budget) if scheduled else self.token_budget
+        prefills = sorted((sequence for sequence in ready if sequence.pending > 1), key=self._queue.due)
+        left = budget
+        for sequence in prefills:
+            if tokens := min(sequence.pending, left):
+                scheduled[sequence] = tokens
+                left -= tokens
+        self._queue.served(budget - left, prefills)
+        return scheduled
+
+    def advance(self, sequence: S, tokens: int) -> None:
+        """The states of the sequence's next `tokens` tokens have been written."""
+        sequence.computed += tokens
+        self._cache.commit(sequence.tokens, sequence.computed)
+
+    def recover(self, suspects: list[S]) -> None:
+        """A step has failed at some unknown point, so nothing is trusted but what was committed before it.
+
+        Every sequence gives its blocks back, and is admitted again from the cache like any other.
+        """
+        for sequence in suspects:
+            sequence.failed_at = max(sequence.failed_at, sequence.computed)
+        for sequence in self.running[::-1]:
+            if sequence.restore:
+                sequence.restore.forget_latest()
+            sequence.preempted |= not sequence.restore
+            self._put_back(sequence)
+
+    def _finish_restores(self) -> None:
+        """No step is pending, so every load that a restore has handed out is made."""
+        for sequence in self.running[::-1]:
+            if not ((restore := sequence.restore) and restore.over):
+                continue
+            if restore.lost:  # It starts again from what is left.
+                self._put_back(sequence)
+                continue
+            sequence.restore = None
+            self.advance(sequence, restore.end - sequence.computed)
+            sequence.reused = sequence.reused if sequence.preempted else sequence.computed
+            restore.close()
+
+    def _put_back(self, sequence: S) -> None:
+        self.remove(sequence)
+        self.waiting.insert(0, sequence)
+
+    def _preempt(self, sequence: S) -> None:
+        self._put_back(sequence)
+        sequence.preempted = True
+        self.preemptions += 1
 
     def _make_room(self) -> bool:
-        """Give each running job room for its new tokens, preempting the youngest. True if none had to go."""
+        """Give each running sequence room for its new tokens, preempting the youngest. True if none had to go."""
         before = self.preemptions
-        for job in self.running:  # only the end of the list is ever removed
-            while not self._cache.extend(job.chain, len(job.chain)):
-                youngest = self.running[-1]
-                self._put_back(youngest)
-                youngest.preempted = True
-                self.preemptions += 1
-                if youngest is job:
+        for sequence in self.running:  # Only the end of the list is ever removed.
+            while not self._cache.extend(sequence.tokens, len(sequence.tokens)):
+                self._preempt(youngest := self.running[-1])
+                if youngest is sequence:
                     break
         return self.preemptions == before
 
     def _admit(self) -> None:
-        following = []
-        while self.waiting and len(self.running) < self._max_running:
-            job = self.waiting[0]
-            if self._wait_for_prefix(job):
-                following.append(self.waiting.popleft())
+        """Only warm turns pass a sequence that has found no room, and only so many, or it could wait for ever."""
+        blocked: S | None = None
+        for sequence, siblings in self._admission_order():
+            if blocked and (siblings or blocked.patience <= 0 or len(self.running) == self._max_running):
+                break
+            if (blocked and not self._is_warm(sequence)) or self._waits_for_prefix(sequence):
                 continue
-            opening = self._cache.open(job.chain, job.reuse_limit, self.seconds_per_token)
-            if opening is None:
-                self._steps_until_next_try = _STEPS_BETWEEN_TRIES
-                break  # nothing overtakes it, or a long prompt could wait for ever
-            job.restore = Restore(opening.pieces, opening.start) if opening.pieces else None
-            job.computed = opening.resident if opening.pieces else opening.start
-            job.reused = job.reused if job.preempted else job.computed
-            self.running.append(self.waiting.popleft())
-        self.waiting.extendleft(reversed(following))
+            if not blocked:
+                blocked = None if self._start_or_displace(sequence) else sequence
+            elif self._start(sequence):
+                blocked.patience -= sequence.pending
+        if blocked:
+            self._steps_until_next_try = _STEPS_BETWEEN_TRIES
 
-    def _wait_for_prefix(self, job: J) -> bool:
-        """If a running prefill has yet to compute tokens that `job` could then reuse, ask it to keep them."""
+    def _admission_order(self) -> list[tuple[S, int]]:
+        """First come, first served, except that every group gets one sequence in before any gets two.
+
+        Each sequence comes with the number of its siblings that are running or ahead of it.
+        """
+        siblings: Counter[Hashable] = Counter(sequence.group for sequence in self.running)
+        ranked = []
+        for sequence in self.waiting:
+            ranked.append((sequence, siblings[sequence.group]))
+            siblings[sequence.group] += 1
+        return sorted(ranked, key=lambda pair: pair[1])
+
+    def _is_warm(self, sequence: S) -> bool:
+        enough = warm_from(sequence, self._cache.block_size)
+        return enough <= sequence.reuse_limit and any(
+            manager.resumable(sequence.tokens, enough, below=True) == enough for manager in self._cache.managers
+        )
+
+    def _waits_for_prefix(self, sequence: S) -> bool:
+        """If a running prefill has yet to compute tokens that `sequence` could then reuse, ask it to keep them."""
         for other in self.running:
-            if other.pending > 1 and other.computed < (
-                shared := min(job.chain.shared_with(other.chain), job.reuse_limit)
-            ):
-                other.chain.fork_at(shared)
-                return True
+            if other.pending > 1 or other.restore:
+                shared = min(sequence.tokens.shared_with(other.tokens), sequence.reuse_limit)
+                if other.computed < shared:
+                    other.tokens.fork_at(shared)
+                    return True
         return False
+
+    def _start_or_displace(self, sequence: S) -> bool:
+        """A group with several sequences running gives up its youngest to a group that has fewer."""
+        while not self._start(sequence):
+            running = Counter(other.group for other in self.running)
+            largest = max(running, key=running.__getitem__, default=None)
+            if running[largest] <= running[sequence.group] + 1:
+                return False
+            self._preempt(next(other for other in reversed(self.running) if other.group == largest))
+        return True
+
+    def _start(self, sequence: S) -> bool:
+        if len(self.running) == self._max_running:
+            return False
+        allocation = self._cache.allocate(sequence.tokens, sequence.reuse_limit, self.seconds_per_token)
+        if allocation is None:
+            return False
+        sequence.computed, sequence.restore = allocation
+        sequence.reused = sequence.reused if sequence.preempted else sequence.computed
+        self._queue.enter(sequence, [other for other in self.running if other.pending > 1])
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        return True

@@ -53,7 +53,7 @@ class Scene:
 
     def call(self, name: str, arguments: dict[str, str], result: str) -> None:
         call = ToolCall(f"call{len(self.history):05}", name, json.dumps(arguments))
-        self.history += [Message("assistant", tool_calls=(call,)), Message("tool", result, tool_call_id=call.id)]
+        self.history += [Message("assistant", tool_calls=(call,)), Message.of("tool", result, tool_call_id=call.id)]
 
     @property
     def tools(self) -> list[Tool]:
@@ -61,7 +61,9 @@ class Scene:
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        return [write_message(one) for one in (Message("system", _SYSTEM), Message("user", self.task), *self.history)]
+        return [
+            write_message(one) for one in (Message.of("system", _SYSTEM), Message.of("user", self.task), *self.history)
+        ]
 
 
 def question(request: str, answer: str, rivals: Collection[str] = ()) -> Item:

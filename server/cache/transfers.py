@@ -1,0 +1,51 @@
+"""The movements of states that come before a step's forward pass, as plain data for the model runner."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotzone.kernels.spans import LayerKind
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+
+class Offload(NamedTuple):
+    """Copies a block of the device to a lower tier."""
+
+    kind: LayerKind
+    source: int
+    host_slot: int | None
+    """Without one, the runner returns the block's bytes, for the disk."""
+    tokens: int
+    """How many the block holds. What lies past them may be another key's, and must not reach the disk."""
+
+
+class Copy(NamedTuple):
+    """Copies a block within the device, so that a sequence can go on writing where it parts from another."""
+
+    kind: LayerKind
+    source: int
+    target: int
+
+
+class Load(NamedTuple):
+    """Copies a block from a lower tier to the device."""
+
+    kind: LayerKind
+    source: int | Bytes
+    """A slot of host memory, or bytes from the disk."""
+    target: int
+
+
+class Transfers(NamedTuple):
+    """They are made in this order. Every copy's source is read before any copy's target is written."""
+
+    offloads: Sequence[Offload] = ()
+    copies: Sequence[Copy] = ()
+    loads: Sequence[Load] = ()
+
+
+Offloaded: TypeAlias = Mapping[Offload, Bytes | None]
+"""The offloads that succeeded, each with its bytes if it had no host slot."""

@@ -1,0 +1,62 @@
+"""Gives each sequence its tokens from a step, which is also how a draft is verified."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from hotzone.server.engine.output.request_state import RequestState
+from hotzone.server.engine.request import EngineError, Output
+from hotzone.server.engine.scheduling.plan import PendingStep, ScheduledSequence, StepResult
+
+
+@dataclass
+class Accepted:
+    """What came of a step for its sequences, by their ids."""
+
+    outputs: dict[int, list[Output]] = field(default_factory=dict)
+    """One for each token. A chunk in the middle of a prompt has an empty list."""
+    errors: dict[int, EngineError] = field(default_factory=dict)
+    """Faults of one sequence alone."""
+    failure: Exception | None = None
+    """What the runner raised, if sampling stopped there. The outputs that were taken before it are sound."""
+
+
+def accept_tokens(
+    sequences: Mapping[RequestState, ScheduledSequence], step: PendingStep, result: StepResult
+) -> Accepted:
+    """Each sequence takes its token, and goes on to its next row for as long as that token is the drafted one.
+
+    So every token is sampled just as it would be without a draft, and grammars and penalties need no rollback.
+    """
+    accepted, samples, going = Accepted(), dict(result.samples), []
+    for state, scheduled in sequences.items():
+        if state.id in result.not_finite:
+            accepted.errors[state.id] = EngineError("the model's output is not a number")
+            continue
+        state.prompt_logprobs += result.prompt_logprobs.get(state.id, ())
+        if scheduled.samples:
+            going.append(state)
+        else:
+            accepted.outputs[state.id] = []
+
+    row = 0
+    while going:
+        draws = []
+        for state in going:
+            try:
+                if (state.id, row) not in samples:
+                    draws.append(state.draw(row=row, ahead=0))
+            except EngineError as error:
+                accepted.errors[state.id] = error
+        try:
+            samples |= step.sample(draws) if draws else {}
+        except Exception as error:
+            accepted.failure = error
+            break
+        taking, going = [state for state in going if state.id not in accepted.errors], []
+        for state in taking:
+            sampled, draft = samples[state.id, row], sequences[state].draft
+            accepted.outputs.setdefault(state.id, []).append(output := state.accept(sampled))
+            if not output.finish and row < len(draft) and sampled.token == draft[row]:
+                going.append(state)
+        row += 1
+    return accepted
