@@ -134,4 +134,5 @@ async def main() -> None:
             publish(Path(options.model).name, figures[0].name, figures)
 
 
-asyncio.run(main())
+if __name__ == "__main__":
+    asyncio.run(main())

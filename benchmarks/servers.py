@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import psutil
 
 from hotzone.server.client import Remote
 
@@ -26,6 +27,13 @@ class Server:
     process: subprocess.Popen[bytes]
     start_seconds: float
     """From the command to the first answer."""
+
+    @property
+    def memory(self) -> int:
+        """The resident bytes of all its processes. Files that several of them map count once."""
+        leader = psutil.Process(self.process.pid)
+        sizes = [process.memory_info() for process in (leader, *leader.children(recursive=True))]
+        return sum(size.rss - size.shared for size in sizes) + max(size.shared for size in sizes)
 
     @contextmanager
     def awake(self) -> Iterator[Remote]:
@@ -71,13 +79,17 @@ def _answers(url: str) -> bool:
 
 
 @contextmanager
-def hotzone(model: Path, *options: str, scripts: Path | None = None, name: str = "model") -> Iterator[Server]:
-    """With `scripts`, a JSON list of lists of tokens, its replies are those, in order."""
-    program = (
-        [str(Path(__file__).with_name("steered_serve.py")), str(scripts)] if scripts else ["-m", "hotzone.server.cli"]
-    )
+def hotzone(
+    model: Path | str, *options: str, scripts: Path | None = None, name: str = "model", checkout: Path | None = None
+) -> Iterator[Server]:
+    """With `scripts`, a JSON list of lists of tokens, its replies are those, in order.
+
+    A `checkout` is run in place of this one. It needs `make build/hotzone`.
+    """
+    steered = (checkout / "benchmarks" if checkout else Path(__file__).parent) / "steered_serve.py"
+    program = [str(steered), str(scripts)] if scripts else ["-m", "hotzone.server.cli"]
     command = [sys.executable, *program, "serve", str(model), "--dtype", "bfloat16", *options]
-    with _started(command, {}, name) as server:
+    with _started(command, {"PYTHONPATH": str(checkout / "build")} if checkout else {}, name) as server:
         yield server
 
 

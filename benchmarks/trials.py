@@ -20,7 +20,6 @@ from pathlib import Path
 from timeit import repeat
 
 import httpx
-import psutil
 import servers
 
 from hotzone.compression.conversation import Message, ToolCall
@@ -132,7 +131,7 @@ async def soak(scratch: Path) -> bool:
                     await asyncio.sleep(0.05 * (manner == "slow"))
             messages.append({"role": "assistant", "content": "Fine."})
             if number % 200 == 199:
-                memory.append(psutil.Process(server.process.pid).memory_info().rss >> 20)
+                memory.append(server.memory >> 20)
 
     with ExitStack() as stack:
         tiers = ("--host-cache-memory", "2MB", "--cache-dir", scratch / "cache", "--disk-cache-size", "8MB")

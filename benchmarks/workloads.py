@@ -13,7 +13,6 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple, TypeVar
 
-import psutil
 from servers import Server
 
 from hotzone.server.client import Remote
@@ -86,7 +85,7 @@ async def whole_sessions(
 
 async def rewrite(ours: Server, theirs: Server, runs: int) -> list[Figure]:
     """Each run has a file of its own, so that no earlier reply can be drafted from."""
-    names = ["pool.py", "coordinator.py", "chain.py"]
+    names = ["block_pool.py", "kv_cache.py", "hashing.py"]
     files = [
         (Path(__file__).parents[1] / "server" / "cache" / name).read_text()[:1300].rpartition("\n")[0] for name in names
     ]
@@ -133,7 +132,7 @@ async def responsiveness(server: Server, pool_bytes: int, weight_bytes: int) -> 
         long = await target.complete(random.choices(range(100, 250), k=4096), 1)
         stream.cancel()
     pause = max(later - earlier for earlier, later in pairwise(arrivals)) / (long.first_token - long.sent)
-    extra = psutil.Process(server.process.pid).memory_info().rss - pool_bytes - weight_bytes
+    extra = server.memory - pool_bytes - weight_bytes
     return [
         Figure("A stream's longest pause during a 4k prefill", "% of it", 100 * pause),
         Figure("Memory beyond weights and pool", "MB", extra / 1e6),

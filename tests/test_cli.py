@@ -80,3 +80,22 @@ def test_a_gated_model_gets_one_line(monkeypatch):
     monkeypatch.setattr("hotzone.models.loading.hub.snapshot_download", gated)
     result = run("bench", "owner/model")
     assert result.stderr.count("\n") == 1 and "owner/model is gated: accept its licence" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (" \n", "is empty"),
+        ("{{ x }}\n{% if %}", "has an error on line 2"),
+        ("{{ x | shout }}", "No filter named 'shout'"),
+    ],
+)
+def test_a_template_that_can_serve_nothing_is_refused_at_the_start(tiny_model, tmp_path, source, cause):
+    (file := tmp_path / "template.jinja").write_text(source)
+    result = run("serve", tiny_model(), "--port", "0", "--chat-template", file)
+    assert (
+        result.exit_code == 1
+        and result.stderr.count("\n") == 1
+        and cause in result.stderr
+        and file.name in result.stderr
+    )

@@ -67,3 +67,10 @@ for dtype in ("float32", "bfloat16"):
 """
     haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
     subprocess.run([sys.executable, "-c", script], env=os.environ | haswell, check=True)
+
+
+def test_kernels_compile_where_nothing_can_be_written():
+    script = "import hotzone.kernels.cpu.linear as linear; print(type(linear.multiply._cache).__name__)"
+    env = {name: value for name, value in os.environ.items() if name not in ("XDG_CACHE_HOME", "NUMBA_CACHE_DIR")}
+    run = subprocess.run([sys.executable, "-c", script], env=env | {"HOME": os.devnull}, capture_output=True, text=True)
+    assert run.stdout == "NullCache\n" and "compiled at each start" in run.stderr

@@ -1,5 +1,6 @@
 """The dashboard in headless Chromium, against a real server."""
 
+import re
 import shutil
 import time
 from contextlib import contextmanager
@@ -21,7 +22,14 @@ from support import Served, agent_session, eventually, numbered, real_template, 
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b id=injected>"
 TOOLS = [tool("bash", command="string"), tool(MARKUP)]
 FILE = ("cat -n a.py", numbered(source_file(20)))
+SECRET = "open-sesame"
 expect.set_options(timeout=30_000)
+
+
+def with_secret(url):
+    server = Served(url)
+    server.http.headers["x-dashboard-secret"] = SECRET
+    return server
 
 
 @pytest.fixture(scope="module")
@@ -33,10 +41,10 @@ def engine(quick_model):
 @pytest.fixture
 def serve(engine):
     @contextmanager
-    def serving(access=None):
+    def serving(keys=()):
         chat = Chat(engine, real_template("qwen3"), policy=Policy(added=["gutters", "line-numbers"]))
-        with in_thread(chat, access, MARKUP) as url:
-            yield Served(url)
+        with in_thread(chat, Access(keys, dashboard_secret=SECRET), MARKUP) as url:
+            yield with_secret(url)
 
     engine.clear_cache()
     return serving
@@ -61,7 +69,7 @@ def turn(server, messages, tools=TOOLS, key="none", **fields):
 
 def test_cold_warm_and_changed_turns_appear_with_the_figures_of_the_api(serve, page):
     with serve() as server:
-        page.goto(server.url)
+        page.goto(f"{server.url}/#secret={SECRET}")
         expect(page.locator("#conversations")).to_contain_text("No turns yet")
         reports = [
             turn(server, agent_session(system="It is Monday.")),
@@ -103,7 +111,7 @@ def test_markup_stays_text_and_a_crowded_turn_is_usable_on_a_narrow_dark_screen(
         assert turn(server, messages)["prompt_tokens"] > 0.7 * 3072
         page.set_viewport_size({"width": 360, "height": 700})
         page.emulate_media(color_scheme="dark")
-        page.goto(server.url)
+        page.goto(f"{server.url}/#secret={SECRET}")
         expect(page.locator(".warning")).to_contain_text("70%")
         while (closed := page.locator("#turn details:not([open]) > summary")).count():
             closed.first.click()
@@ -122,14 +130,14 @@ def test_markup_stays_text_and_a_crowded_turn_is_usable_on_a_narrow_dark_screen(
 
 
 def test_each_key_sees_only_its_own(serve, page):
-    with serve(Access(["first", "second"])) as server:
+    with serve(["first", "second"]) as server:
         turn(server, agent_session(task="The first secret."), key="first")
         assert server.http.get("/dashboard/overview").status_code == 401
         theirs = {"x-api-key": "second"}
         assert server.http.get("/dashboard/turns/1/messages/1", headers=theirs).status_code == 404
         overview = server.http.get("/dashboard/overview", headers=theirs).json()
         assert (overview["turns"], overview["holdings"], overview["totals"]["turns"]) == ([], {"attention": []}, 0)
-        page.goto(server.url)
+        page.goto(f"{server.url}/#secret={SECRET}")
         for key, place, text in (("wrong", "#status", "not valid"), ("first", "#conversations", "The first secret.")):
             page.get_by_label("API key").fill(key)
             page.keyboard.press("Enter")
@@ -159,8 +167,11 @@ def test_text_is_bounded_and_goes_with_the_cache_while_the_figures_stay(serve, m
 
 def test_text_expires_though_it_is_being_looked_at(quick_model):
     settings = EngineSettings(quick_model, dtype="float32", kv_cache_memory=2**22, cache_ttl=2)
-    with Engine(settings) as engine, in_thread(Chat(engine, real_template("qwen3"))) as url:
-        server = Served(url)
+    with (
+        Engine(settings) as engine,
+        in_thread(Chat(engine, real_template("qwen3")), Access(dashboard_secret=SECRET)) as url,
+    ):
+        server = with_secret(url)
         turn(server, agent_session(task="A secret."))
         ended = time.monotonic()
         eventually(lambda: "secret" not in everything_shown(server))
@@ -169,7 +180,7 @@ def test_text_expires_though_it_is_being_looked_at(quick_model):
 
 def test_the_estimate_for_compression_is_what_turning_it_off_really_costs(serve):
     work = [FILE, ("ls", "a.py"), FILE]
-    with serve(Access(["off", "cache"])) as server:
+    with serve(["off", "cache"]) as server:
         totals = {}
         for mode in ("off", "cache"):
             for steps in range(3):
@@ -182,11 +193,23 @@ def test_the_estimate_for_compression_is_what_turning_it_off_really_costs(serve)
 @pytest.mark.parametrize(
     ("keys", "salt", "shown"), [([], None, False), (["none"], "tenant", False), (["none"], None, True)]
 )
-def test_other_machines_see_only_what_their_key_sent_without_a_salt(serve, keys, salt, shown):
-    with serve(Access(keys)) as server:
+def test_without_the_secret_one_sees_only_what_ones_key_sent_without_a_salt(serve, keys, salt, shown):
+    with serve(keys) as server:
         turn(server, agent_session(task="A secret."), cache_salt=salt)
         server.http.headers["x-api-key"] = "none"
         assert "A secret." in everything_shown(server)
-        server.http.headers["x-forwarded-for"] = "192.0.2.1"
-        assert ("secret" in everything_shown(server)) == shown
+        server.http.headers["x-dashboard-secret"] = "a guess"
+        assert ("A secret." in everything_shown(server)) == shown
         assert len(server.http.get("/dashboard/overview").json()["turns"]) == 1
+
+
+def test_the_printed_link_shows_text_and_the_bare_address_only_figures(server, page):
+    turn(server, agent_session(task="A private task."), None)
+    page.goto(server.url)
+    expect(page.locator("#locked")).to_be_visible()
+    expect(page.locator(".row").first).to_be_visible()
+    assert "A private task." not in page.content()
+    page.goto(re.search(r"Dashboard +(\S+)", server.log.read_text())[1])
+    expect(page.locator("#conversations")).to_contain_text("A private task.")
+    expect(page.locator("#locked")).to_be_hidden()
+    assert page.url == f"{server.url}/"

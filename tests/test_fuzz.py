@@ -73,16 +73,21 @@ def test_no_compressor_fails(parts, command, level):
 
 
 def test_no_request_gets_a_server_error(steered):
+    served = set()
+
     @settings(max_examples=25)
     @given(data=st.data())
     def check(operation, mode, data):
         case = data.draw(operation.as_strategy(generation_mode=mode))
-        if isinstance(case.body, dict):  # a random model would write until its context is full
+        if isinstance(case.body, dict):  # A random model would write until its context is full.
             case.body |= dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), 2)
-        case.call_and_validate(checks=[schemathesis.checks.not_a_server_error])
+        response = case.call_and_validate(checks=[schemathesis.checks.not_a_server_error])
+        if response.status_code == 200:
+            served.add(operation.path)
 
     for found in schemathesis.openapi.from_url(f"{steered.url}/openapi.json").get_all_operations():
         for mode in (
             schemathesis.GenerationMode if found.ok().method == "post" else [schemathesis.GenerationMode.POSITIVE]
         ):
             check(found.ok(), mode)
+    assert served >= {"/v1/chat/completions", "/v1/messages", "/v1/responses"}, "no generated body was valid throughout"

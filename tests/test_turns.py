@@ -212,3 +212,9 @@ def test_each_owners_memos_are_bounded_and_kept_apart():
 def test_the_library_needs_no_torch():
     script = "import sys; from hotzone.compression import compress; assert not {'torch', 'numpy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_an_observer_that_fails_does_not_cost_the_reply(chat, caplog):
+    seen = []
+    chat.observers += [lambda finished: 1 / 0, seen.append]
+    assert report(chat, work(0)) == seen[0].report and "ZeroDivisionError" in caplog.text
