@@ -107,9 +107,7 @@ async def compression(server: servers.Server, remote: Remote) -> bool:
         (alone, _), start = pace(start), time.perf_counter()
         await asyncio.gather(*(remote.post("/context", body) for body in bodies))
         (beside, gap), seconds = pace(start), time.perf_counter() - start
-        print(
-            f"compression: for {seconds:.1f} s, {beside / alone:.0%} of {alone:.0f} tokens/s; longest gap {1000 * gap:.0f} ms"
-        )
+        print(f"compression: for {seconds:.1f} s, {beside / alone:.0%} of the speed; longest gap {1000 * gap:.0f} ms")
         passed &= beside >= 0.4 * alone and gap <= 0.25
     stream.cancel()
     return passed

@@ -14,8 +14,8 @@ from hotzone.compression.pacing import pacer
 T = TypeVar("T")
 
 _THREADS = 256
-_QUICK_SECONDS = 0.05
-"""Of CPU time. Work that takes longer is long, and gets this much at each of its turns."""
+_QUICK_SECONDS = 0.02
+"""Work that takes longer is long, and gets this much CPU time at each of its turns."""
 
 
 class Abandoned(BaseException):
@@ -33,18 +33,33 @@ class Workers:
         self._threads = ThreadPoolExecutor(_THREADS, "hotzone-worker")
         self._line: deque[object] = deque()
         """The long work. Only the first in line runs."""
+        self._slow = 0
+        """How much work has not ended quickly, whether or not it has reached a checkpoint yet."""
         self._moved = threading.Condition()
 
     async def run(self, work: Callable[[], T]) -> T:
         """If the caller is cancelled, the work stops at its next checkpoint."""
-        abandoned = threading.Event()
+        abandoned, is_slow = threading.Event(), False
+        result = asyncio.wrap_future(self._threads.submit(Context().run, self._paced, work, abandoned))
         try:
-            return await asyncio.wrap_future(self._threads.submit(Context().run, self._paced, work, abandoned))
+            await asyncio.wait([result], timeout=_QUICK_SECONDS)
+            if is_slow := not result.done():
+                self._count_slow(+1)
+            return await result
         except asyncio.CancelledError:
+            result.cancel()
             abandoned.set()
             with self._moved:
                 self._moved.notify_all()
             raise
+        finally:
+            if is_slow:
+                self._count_slow(-1)
+
+    def _count_slow(self, change: int) -> None:
+        with self._moved:
+            self._slow += change
+            self._share_cpu(self._slow > 0)
 
     def start(self, work: Callable[[], T]) -> "asyncio.Future[T]":
         """For quick work that has to be done whether or not anyone waits for it."""
@@ -69,8 +84,6 @@ class Workers:
 
     def _wait_for_turn(self, abandoned: threading.Event) -> None:
         with self._moved:
-            if not self._line:
-                self._share_cpu(True)
             if abandoned in self._line:
                 self._line.remove(abandoned)
             self._line.append(abandoned)
@@ -82,5 +95,3 @@ class Workers:
             if abandoned in self._line:
                 self._line.remove(abandoned)
                 self._moved.notify_all()
-                if not self._line:
-                    self._share_cpu(False)

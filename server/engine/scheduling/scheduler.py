@@ -21,7 +21,10 @@ class Scheduler(Generic[S]):
     def __init__(
         self, cache: KVCache, token_budget: int, max_running: int, streaming_budget: int | None = None
     ) -> None:
-        """`streaming_budget` is the most of prompts that a step takes while some sequence is decoding."""
+        """`streaming_budget` is the most of prompts that a step takes while some sequence is decoding.
+
+        It also bounds the chunk of a long prompt in a step that ends another prompt.
+        """
         self.token_budget = token_budget
         self.waiting: list[S] = []
         self.running: list[S] = []
@@ -73,9 +76,13 @@ class Scheduler(Generic[S]):
         prefills = sorted((sequence for sequence in ready if sequence.pending > 1), key=self._queue.due)
         left = budget
         for sequence in prefills:
-            if tokens := min(sequence.pending, left):
-                scheduled[sequence] = tokens
-                left -= tokens
+            tokens = min(sequence.pending, left)
+            if scheduled and tokens < sequence.pending:  # Whoever gets a token from this step waits for this chunk.
+                tokens = min(tokens, self._streaming_budget)
+            scheduled |= {sequence: tokens} if tokens else {}
+            left -= tokens
+            if tokens < sequence.pending:
+                break
         self._queue.served(budget - left, prefills)
         return scheduled
 
