@@ -118,12 +118,16 @@ def largest_bodies() -> Iterator[tuple[str, dict]]:
     for size in (LARGEST_BODY - 1000, 19_900_000):
         texts = {"words": "some words here " * (size // 16), "newlines": "\n" * (size // 2), "one word": "a" * size}
         texts |= {"markers": "<|end_of_text|>" * (size // 15), "CJK and an emoji": "月曜" * (size // 6 - 9) + "😀"}
+        texts["words and an emoji"] = texts["words"] + "😀"
         for name, text in texts.items():
             messages = [{"role": "user", "content": text}]
             yield f"{name}, {size >> 20} MiB", {"messages": messages}
             yield f"{name} as a prompt, {size >> 20} MiB", {"prompt": text, "return_token_strs": True}
             yield f"{name} as input, {size >> 20} MiB", {"input": text}
-        results = {"JSON": ("curl api", rows(size * 3 // 4, None)), "short lines": ("cat a", "a\nb\nc\n" * (size // 9))}
+        results = {
+            "JSON": ("curl api", rows(size * 3 // 4, None)),
+            "short lines": ("cat a", "a\nb\nc\n" * (size // 60)),
+        }
         for name, result in results.items():
             for mode in ("cache", "token"):
                 yield f"{name} in {mode}, {size >> 20} MiB", tool_result(*result) | {"compression": mode}
@@ -131,7 +135,7 @@ def largest_bodies() -> Iterator[tuple[str, dict]]:
     for name, items in {"ids": [1] * count, "objects": [{}] * (count // 2), "a million ids": [1] * 1_900_000}.items():
         for field in ("prompt", "tokens", "messages", "input"):
             yield f"{name} in {field}", {field: items}
-    yield "many messages", {"messages": [{"role": role, "content": "a"} for role in ["user", "assistant"] * 99_000]}
+    yield "many messages", {"messages": [{"role": role, "content": "a"} for role in ["user", "assistant"] * 24_999]}
 
 
 async def memory(server: servers.Server, remote: Remote) -> bool:
@@ -172,7 +176,7 @@ async def memory(server: servers.Server, remote: Remote) -> bool:
 async def main() -> int:
     failures = 0
     with (
-        servers.hotzone(DEFAULT_MODEL, "--kv-cache-memory", "1GB", "--no-speculation") as server,
+        servers.hotzone(DEFAULT_MODEL, "--kv-cache-memory", "512MB", "--no-speculation") as server,
         server.awake() as remote,
     ):
         for trial in (fairness, overtaking, compression, memory):

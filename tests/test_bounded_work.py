@@ -214,3 +214,10 @@ def test_a_loop_that_still_does_something_is_not_cut_short(body):
         for one in (source, with_early_exits(source))
     ]
     assert texts[0] == texts[1] != [""]
+
+
+@pytest.mark.parametrize(("limit", "words"), [("MAX_MESSAGES", "3 messages"), ("MAX_LINES", "3 lines of tool results")])
+def test_messages_and_lines_have_limits(steered, monkeypatch, limit, words):
+    monkeypatch.setattr(prompt_limits, limit, 3)
+    reply = steered.http.post(f"{CHAT}/render", json={"messages": agent_session(("ls", "a\n" * 4))})
+    assert reply.status_code == 400 and f"more than {words}" in reply.text

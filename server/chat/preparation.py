@@ -53,9 +53,7 @@ class Preparer:
         conversation, mode, engine = request.conversation, request.mode or self._mode, self._engine
         context = engine.context if engine and not read_only else None
         conversation.require_text()
-        limits.refuse_too_much_text(
-            limits.texts_of(conversation, request.template_variables), self._template.control_tokens
-        )
+        limits.refuse_too_large(conversation, request.template_variables, self._template.control_tokens)
         if context:
             limits.refuse_if_it_cannot_fit(conversation, mode, self._policy, context)
         outline = Outline.of(conversation)

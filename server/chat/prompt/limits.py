@@ -16,6 +16,8 @@ from hotzone.server.engine.request import ContextOverflowError, RequestError
 
 MAX_CHARACTERS = 20_000_000
 """In a request's text together, before compression."""
+MAX_MESSAGES = 50_000
+MAX_LINES = 1_000_000
 MAX_TOKENS = 8_000_000
 """In a prompt that is only counted or shown, and so need not fit the context."""
 _WORDS_IN_A_TOKEN = 2
@@ -39,13 +41,20 @@ def refuse_too_much_text(texts: Sequence[str], control_tokens: ControlTokens) ->
         raise TooLargeError(f"{MAX_CHARACTERS:,} characters, which is the limit even before compression")
 
 
-def texts_of(conversation: Conversation, variables: object) -> list[str]:
-    """Every string of a request that a template could write."""
+def refuse_too_large(conversation: Conversation, variables: object, control_tokens: ControlTokens) -> None:
+    """Messages and lines each take far more memory than their characters do, so they have limits of their own."""
+    messages = conversation.messages
+    if len(messages) > MAX_MESSAGES:
+        raise TooLargeError(f"{MAX_MESSAGES:,} messages")
     texts = [json.dumps([conversation.tools, variables], ensure_ascii=False)]
-    for message in conversation.messages:
+    for message in messages:
         texts += filter(None, (message.content, message.reasoning, message.name, message.tool_call_id))
         texts += (text for call in message.tool_calls for text in (call.id, call.name, call.arguments))
-    return texts
+    refuse_too_much_text(texts, control_tokens)
+    results = [message.content for message in messages if message.role == "tool"]
+    # Output that a client has wrapped in JSON has its line breaks escaped.
+    if sum(map(len, results)) > MAX_LINES < sum(text.count("\n") + text.count("\\n") for text in results):
+        raise TooLargeError(f"{MAX_LINES:,} lines of tool results")
 
 
 def refuse_if_it_cannot_fit(conversation: Conversation, mode: Mode, policy: Policy, context: int) -> None:
