@@ -70,7 +70,7 @@ async def run(options: argparse.Namespace, scratch: Path) -> AsyncIterator[Figur
         with ExitStack() as stack:
             steered, lengths = pair(stack, "--chat-template", str(options.template), scripts=scripts), iter(replies)
             prefill, whole = [0.0, 0.0], [0.0, 0.0]
-            for session, end in ((session, end) for session in sessions for end in session.turns()):
+            for session, end in [(one, turn) for one in sessions for turn in one.turns()]:
                 body = {"messages": session.messages[:end], "tools": session.tools, "max_tokens": len(next(lengths))}
                 for side, server in enumerate(steered):
                     with server.awake() as target:

@@ -85,10 +85,8 @@ async def whole_sessions(
 
 async def rewrite(ours: Server, theirs: Server, runs: int) -> list[Figure]:
     """Each run has a file of its own, so that no earlier reply can be drafted from."""
-    names = ["block_pool.py", "kv_cache.py", "hashing.py"]
-    files = [
-        (Path(__file__).parents[1] / "server" / "cache" / name).read_text()[:1300].rpartition("\n")[0] for name in names
-    ]
+    names = ["engine/scheduling/drafting.py", "inspect/recording.py", "engine/messages.py"]
+    files = [(Path(__file__).parents[1] / "server" / name).read_text()[:1300].rpartition("\n")[0] for name in names]
     queue = iter(file for file in (files * runs)[:runs] for _ in range(2))
 
     async def work(target: Remote) -> float:

@@ -130,6 +130,7 @@ def test_cache_control_marks_cover_their_prefix(steered, quick_engine):
     steered.http.post(
         "/v1/messages", json={"system": marked("a " * 100, ttl="1h"), "messages": messages, "max_tokens": 1}
     )
+    quick_engine.stats()  # Its answer comes after the core has let go of the blocks.
     lifetimes = sorted(
         block.lifetime
         for block in quick_engine.host.loaded.core.cache.managers[0].pool.blocks

@@ -1,6 +1,5 @@
 """The HTTP application."""
 
-import gc
 import signal
 import socket
 import sys
@@ -20,6 +19,7 @@ from hotzone.server.chat.service import Chat
 from hotzone.server.dashboard.overview import Dashboard
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import EngineError
+from hotzone.server.heap import settle_heap
 
 _SWITCH_SECONDS = 0.001
 """How long a thread that compresses may keep the event loop from the GIL. The loop needs it many times a token."""
@@ -42,7 +42,7 @@ def run(app: FastAPI, engine: Engine, listener: socket.socket) -> None:
     # uvicorn raises the signal again once it has drained, which by default would skip saving the cache.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     sys.setswitchinterval(_SWITCH_SECONDS)
-    gc.freeze()  # A full collection over all that has been imported would stall every stream.
+    settle_heap()
     HttpServer(app, engine).run([listener])
     if engine.ending.done():
         raise EngineError(engine.ending.result())

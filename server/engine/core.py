@@ -19,6 +19,7 @@ from hotzone.server.engine import messages
 from hotzone.server.engine.messages import Answer, Command, Counters, Event, Stats, StepOutputs
 from hotzone.server.engine.output.acceptance import accept_tokens
 from hotzone.server.engine.output.grammar import Matcher
+from hotzone.server.engine.output.outbox import Outbox
 from hotzone.server.engine.output.request_state import ReplyRules, RequestState
 from hotzone.server.engine.request import EngineError, Grammar, Output, Request, Sampling
 from hotzone.server.engine.scheduling.costs import CostMeter
@@ -86,7 +87,7 @@ class EngineCore:
         """The sequences that have not ended, by their ids."""
         self._ids = count()
         self._launched: _Launched | None = None
-        self._outputs: list[tuple[int, Output | Exception]] = []
+        self._outbox = Outbox(lambda outputs: self.emit(StepOutputs(outputs, self.planner.meter.costs)))
         self._replies = EarlierReplies()
         self._compile_grammar, self._compiler = compile_grammar, ThreadPoolExecutor(1, "hotzone-grammar")
         self._awaited: dict[int, tuple[Future[Any], Callable[[Future[Any]], None]]] = {}
@@ -113,9 +114,7 @@ class EngineCore:
         self._launched = self._launch(plan) if plan else None
         if previous:
             self._update(*previous)
-        if self._outputs:
-            outputs, self._outputs = self._outputs, []
-            self.emit(StepOutputs(outputs, self.planner.meter.costs))
+        self._outbox.flush(may_hold=bool(plan or previous))
         return bool(plan or previous)
 
     def _plan(self, after: _Launched | None) -> StepPlan | None:
@@ -125,6 +124,8 @@ class EngineCore:
         return None if isinstance(after.step, _FailedStep) else self.planner.plan_after(after.plan, self._states)
 
     def _launch(self, plan: StepPlan) -> _Launched:
+        if not all(one.span.is_decode for one in plan.sequences):  # This step may take long.
+            self._outbox.flush()
         step: PendingStep
         try:
             step = self.runner.launch(plan)
@@ -143,11 +144,15 @@ class EngineCore:
             return
         self._measure(plan, result, [state for state in sequences if not state.generated])
         accepted = accept_tokens(sequences, step, result)
-        for state, scheduled in sequences.items():
-            if state.id in accepted.errors:
-                self._fail(state, accepted.errors[state.id])
-            elif state.id in accepted.outputs:
-                self._advance(state, scheduled, accepted.outputs[state.id])
+        for state, fault in accepted.errors.items():
+            self._fail(state, fault)
+        # The outputs leave first, because committing and freeing a long sequence's blocks takes a while.
+        outputs = {state: Output.joined(own) for state, own in accepted.outputs.items() if own}
+        for state, output in outputs.items():
+            self._outbox.put(state.request_id, output, is_first=state.generated == len(output.tokens))
+        self._outbox.flush(may_hold=True)
+        for state in accepted.outputs:
+            self._advance(state, sequences[state], outputs.get(state))
         if accepted.failure:
             self._recover(plan, accepted.failure)
 
@@ -164,14 +169,13 @@ class EngineCore:
             if not tier.writes_through:
                 tier.timed(result.seconds_per_load)
 
-    def _advance(self, state: RequestState, scheduled: ScheduledSequence, outputs: list[Output]) -> None:
-        """Only the accepted part of a draft is committed."""
-        counters, right_guesses = self.counters, max(0, len(outputs) - 1)
+    def _advance(self, state: RequestState, scheduled: ScheduledSequence, output: Output | None) -> None:
+        """Only the accepted part of a draft is committed. A chunk in the middle of a prompt has no output."""
+        counters, scope = self.counters, state.tokens.scope
+        right_guesses = max(0, len(output.tokens) - 1) if output else 0
         self.scheduler.advance(state, len(scheduled.span.tokens) - len(scheduled.draft) + right_guesses)
-        if not outputs:
+        if not output:
             return
-        output, scope = Output.joined(outputs), state.tokens.scope
-        self._outputs.append((state.request_id, output))
         counters.drafted_tokens += len(scheduled.draft)
         counters.accepted_tokens += right_guesses
         counters.generated_tokens += len(output.tokens)
@@ -197,11 +201,12 @@ class EngineCore:
         if len(plan.sequences) == 1 and suspects and suspects[0].is_suspect:
             log.error("A request failed by itself too", exc_info=error)
             self._fail(suspects.pop(), EngineError(f"the model failed: {_summary(error)}"))
+            self._outbox.flush()
             self.runner.probe()
         self.scheduler.recover(suspects)
 
     def _fail(self, state: RequestState, error: Exception) -> None:
-        self._outputs.append((state.request_id, error))
+        self._outbox.put(state.request_id, error)
         self._end(state)
 
     def _end(self, state: RequestState) -> None:
@@ -259,7 +264,7 @@ class EngineCore:
 
     def _add_compiled(self, added: messages.Add, compiled: Future[Matcher]) -> None:
         if isinstance(error := compiled.exception(), Exception):
-            self._outputs.append((added.id, error))
+            self._outbox.put(added.id, error)
         else:
             self._add(added, compiled.result())
 

@@ -1,6 +1,7 @@
 """The engine as programs use it: it turns calls into commands for a core, and the core's events into results."""
 
 import asyncio
+import pickle
 import queue
 import secrets
 import time
@@ -12,6 +13,9 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any, Self, TypeAlias
+
+import numpy as np
+from transformers import PreTrainedTokenizerFast
 
 from hotzone.kernels.spans import BLOCK_SIZE, LayerKind
 from hotzone.models.tokenizer import TokenBytes
@@ -47,7 +51,8 @@ class Engine:
         self.host.start(self._receive)
 
         self.info = info = self._ready.result()
-        self.tokenizer, self.token_bytes = info.tokenizer, TokenBytes(info.tokenizer)
+        self.tokenizer: PreTrainedTokenizerFast = pickle.loads(info.pickled_tokenizer)
+        self.token_bytes = TokenBytes(self.tokenizer)
         self.context, self.defaults = info.context, info.defaults
         self.resumes_anywhere = info.block_bytes.keys() == {LayerKind.FULL}
         """If not, requests should name their `resume_points`."""
@@ -121,7 +126,12 @@ class Engine:
 
     def check_tokens(self, name: str, tokens: Collection[int]) -> None:
         vocabulary = self.info.vocabulary
-        for token in (min(tokens, default=0), max(tokens, default=0)):
+        # An array has no negative ids, and numpy reads a long one many times faster than `max` does.
+        is_packed = isinstance(tokens, array) and tokens.typecode == "I"
+        extremes = (
+            [np.max(np.asarray(tokens), initial=0)] if is_packed else [min(tokens, default=0), max(tokens, default=0)]
+        )
+        for token in extremes:
             if not 0 <= token < vocabulary:
                 raise RequestError(f"{name} has the token id {token}, but ids run from 0 to {vocabulary - 1}")
 

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from hotzone.server.engine.request import EngineError
 from hotzone.server.engine.settings import EngineSettings
+from hotzone.server.heap import settle_heap
 from hotzone.server.logs import log_to_stderr
 
 if TYPE_CHECKING:
@@ -139,7 +140,7 @@ def main(descriptor: int) -> None:
     """The program of a `CoreProcess`."""
     # Ctrl-C and a supervisor's SIGTERM reach both processes, and this one has to outlast the other's last requests.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    from hotzone.server.engine.messages import Signalled, Stopped
+    from hotzone.server.engine.messages import Ready, Signalled, Stopped
 
     connection = Connection(descriptor)
     host = CoreThread(*connection.recv())
@@ -160,6 +161,8 @@ def main(descriptor: int) -> None:
             connection.send(event)
         except OSError:
             os._exit(1)
+        if isinstance(event, Ready):
+            settle_heap()
         if isinstance(event, Stopped):
             os._exit(1 if event.error else 0)
 

@@ -2,17 +2,20 @@
 
 import errno
 import logging
+import pickle
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
+from transformers import PreTrainedTokenizerFast
 
 from hotzone.kernels.backend import select_kernels
 from hotzone.kernels.reference import Kernels
 from hotzone.kernels.spans import BLOCK_SIZE, LayerKind
 from hotzone.models.decoder import Decoder
 from hotzone.models.errors import ModelError
+from hotzone.models.families.config import ModelConfig
 from hotzone.models.families.parsing import read_config
 from hotzone.models.footprint import Footprint
 from hotzone.models.loading.builder import Builder
@@ -37,6 +40,7 @@ from hotzone.server.engine.output.grammar import GrammarCompiler
 from hotzone.server.engine.output.request_state import ReplyRules
 from hotzone.server.engine.request import Sampling
 from hotzone.server.engine.settings import EngineSettings
+from hotzone.server.heap import return_freed_memory
 
 log = logging.getLogger("hotzone")
 
@@ -45,6 +49,19 @@ class Loaded(NamedTuple):
     core: EngineCore
     runner: ModelRunner
     ready: Ready
+
+
+class _Vocabulary(NamedTuple):
+    """What the core needs of a tokenizer. The tokenizer itself takes ten times the memory, so it is not kept."""
+
+    pickled_tokenizer: bytes
+    spellings: list[bytes]
+    end_tokens: frozenset[int]
+
+    @classmethod
+    def of(cls, tokenizer: PreTrainedTokenizerFast, config: ModelConfig) -> "_Vocabulary":
+        spellings = list(map(TokenBytes(tokenizer).as_text, range(config.vocabulary)))
+        return cls(pickle.dumps(tokenizer), spellings, config.end_tokens | {tokenizer.eos_token_id} - {None})
 
 
 def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: GraphRecorder | None = None) -> Loaded:
@@ -77,12 +94,12 @@ def _load(settings: EngineSettings, kernels: Kernels, recorder: GraphRecorder | 
     if settings.kv_cache_memory is not None:
         pool_sizes.share_out(settings.kv_cache_memory, states, sliding, settings.max_model_len)
 
-    tokenizer = load_tokenizer(folder, required=not dummy)
+    vocabulary = _Vocabulary.of(load_tokenizer(folder, required=not dummy), config)
     placement = config.scheme, kernels.device, kernels.dtype
     weights = RandomWeights(*placement) if dummy else Checkpoint(locate(settings.model, weights=True), *placement)
     stamps = {file: stamp(file) for file in weights.files}
     model = Decoder(Builder(config, weights, kernels, int8), progress=settings.progress)
-    memory.return_freed_memory()
+    return_freed_memory()
 
     pool_bytes = memory.pool_bytes(settings.kv_cache_memory, model, token_budget, max_running)
     blocks = pool_sizes.share_out(pool_bytes, states, sliding, settings.max_model_len)
@@ -112,7 +129,7 @@ def _load(settings: EngineSettings, kernels: Kernels, recorder: GraphRecorder | 
     ]
 
     ready = Ready(
-        tokenizer=tokenizer,
+        pickled_tokenizer=vocabulary.pickled_tokenizer,
         family=config.family.name,
         parameters=footprint.parameters,
         device=str(kernels.device),
@@ -121,12 +138,12 @@ def _load(settings: EngineSettings, kernels: Kernels, recorder: GraphRecorder | 
         context=settings.max_model_len or pool_sizes.longest_context(config, blocks, sliding),
         window=config.window,
         block_bytes=block_bytes,
-        end_tokens=frozenset({*config.end_tokens, tokenizer.eos_token_id} - {None}),
+        end_tokens=vocabulary.end_tokens,
         defaults=Sampling(**config.sampling_defaults),
         stored_cache=stored_cache,
     )
     core_settings = CoreSettings(
-        rules=ReplyRules(ready.context, ready.end_tokens, TokenBytes(tokenizer).as_text),
+        rules=ReplyRules(ready.context, ready.end_tokens, vocabulary.spellings.__getitem__),
         token_budget=token_budget,
         max_running=max_running,
         streaming_budget=384 if on_gpu else 192,
@@ -136,7 +153,9 @@ def _load(settings: EngineSettings, kernels: Kernels, recorder: GraphRecorder | 
         ttl=settings.cache_ttl,
     )
     cache = KVCache(managers, BLOCK_SIZE, identity, directory)
-    core = EngineCore(runner, cache, core_settings, GrammarCompiler(tokenizer, config.vocabulary).compile)
+    core = EngineCore(
+        runner, cache, core_settings, GrammarCompiler(vocabulary.pickled_tokenizer, config.vocabulary).compile
+    )
     return Loaded(core, runner, ready)
 
 

@@ -12,7 +12,7 @@ from hotzone.server.engine.request import Output, Request, Sampling
 from hotzone.server.engine.scheduling.costs import Costs
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerFast
+    pass
 
 
 class Add(NamedTuple):
@@ -81,7 +81,8 @@ class StoredCache(NamedTuple):
 class Ready:
     """The first event of a core that has loaded. It says what is being served."""
 
-    tokenizer: "PreTrainedTokenizerFast"
+    pickled_tokenizer: bytes
+    """Loading one from its files imports torch, and unpickling it does not."""
     family: str
     parameters: int
     device: str

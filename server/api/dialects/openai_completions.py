@@ -2,8 +2,9 @@
 
 import time
 import uuid
+from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 from fastapi import APIRouter, Response
@@ -40,8 +41,9 @@ class CompletionBody(OpenAIBody):
         requests = []
         for prompt in prompts:
             tokens = _tokenised(prompt, self.add_special_tokens, server) if isinstance(prompt, str) else prompt
-            requests.append(Request(tokens, sampling, self.scope(server.owner), score_from))
-            server.engine.check(requests[-1])
+            request = Request(tokens, sampling, self.scope(server.owner), score_from)
+            server.engine.check(request)
+            requests.append(replace(request, prompt=array("I", tokens)))
         return requests
 
 

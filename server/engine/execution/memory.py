@@ -1,7 +1,5 @@
 """How much memory is free, whether a model fits, and what is then left for its cache."""
 
-import ctypes
-import platform
 from pathlib import Path
 
 import psutil
@@ -31,12 +29,6 @@ def free_bytes(device: torch.device) -> int:
         if file.is_file() and (limit := file.read_text().strip()).isdigit():
             limits.append(int(limit) - psutil.Process().memory_info().rss)
     return min(limits)
-
-
-def return_freed_memory() -> None:
-    """glibc would keep the hundreds of megabytes that loading weights has used and freed."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def refuse_if_too_large(footprint: Footprint, scheme: Scheme | None, kernels: Kernels, *, int8: bool) -> None:

@@ -10,11 +10,11 @@ from hotzone.server.engine.scheduling.plan import PendingStep, ScheduledSequence
 
 @dataclass
 class Accepted:
-    """What came of a step for its sequences, by their ids."""
+    """What came of a step for its sequences."""
 
-    outputs: dict[int, list[Output]] = field(default_factory=dict)
+    outputs: dict[RequestState, list[Output]] = field(default_factory=dict)
     """One for each token. A chunk in the middle of a prompt has an empty list."""
-    errors: dict[int, EngineError] = field(default_factory=dict)
+    errors: dict[RequestState, EngineError] = field(default_factory=dict)
     """Faults of one sequence alone."""
     failure: Exception | None = None
     """What the runner raised, if sampling stopped there. The outputs that were taken before it are sound."""
@@ -30,13 +30,13 @@ def accept_tokens(
     accepted, samples, going = Accepted(), dict(result.samples), []
     for state, scheduled in sequences.items():
         if state.id in result.not_finite:
-            accepted.errors[state.id] = EngineError("the model's output is not a number")
+            accepted.errors[state] = EngineError("the model's output is not a number")
             continue
         state.prompt_logprobs += result.prompt_logprobs.get(state.id, ())
         if scheduled.samples:
             going.append(state)
         else:
-            accepted.outputs[state.id] = []
+            accepted.outputs[state] = []
 
     row = 0
     while going:
@@ -46,16 +46,17 @@ def accept_tokens(
                 if (state.id, row) not in samples:
                     draws.append(state.draw(row=row, ahead=0))
             except EngineError as error:
-                accepted.errors[state.id] = error
+                accepted.errors[state] = error
+                accepted.outputs.pop(state, None)
         try:
             samples |= step.sample(draws) if draws else {}
         except Exception as error:
             accepted.failure = error
             break
-        taking, going = [state for state in going if state.id not in accepted.errors], []
+        taking, going = [state for state in going if state not in accepted.errors], []
         for state in taking:
             sampled, draft = samples[state.id, row], sequences[state].draft
-            accepted.outputs.setdefault(state.id, []).append(output := state.accept(sampled))
+            accepted.outputs.setdefault(state, []).append(output := state.accept(sampled))
             if not output.finish and row < len(draft) and sampled.token == draft[row]:
                 going.append(state)
         row += 1

@@ -1,7 +1,8 @@
 """Structured output: holds a reply to a grammar, with llguidance."""
 
+import pickle
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,6 @@ from hotzone.server.engine.request import EngineError, Grammar, RequestError
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
-    from transformers import PreTrainedTokenizerFast
 
 _KEPT_GRAMMARS = 8
 
@@ -39,8 +39,8 @@ class Matcher:
 class GrammarCompiler:
     """Nothing is imported or built until the first grammar, because many engines never see one."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerFast", vocabulary: int) -> None:
-        self._tokenizer, self._size = tokenizer, vocabulary
+    def __init__(self, pickled_tokenizer: bytes, vocabulary: int) -> None:
+        self._pickled_tokenizer, self._size = pickled_tokenizer, vocabulary
         self._vocabularies: dict[frozenset[int], LLTokenizer] = {}
         self.compile: Callable[[Grammar], Matcher] = lru_cache(_KEPT_GRAMMARS)(self._compile)
         """The result is shared, so fork it. Raises RequestError for a grammar that cannot be enforced."""
@@ -56,17 +56,15 @@ class GrammarCompiler:
             raise unenforceable(matcher.get_error())
         return Matcher(matcher)
 
-    @cached_property
-    def _control_tokens(self) -> ControlTokens:
-        return ControlTokens(self._tokenizer)
-
     def _vocabulary(self, end_tokens: frozenset[int]) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper
 
-        controls, spellings = {*self._control_tokens.ids.values(), *end_tokens}, TokenBytes(self._tokenizer)
+        tokenizer = pickle.loads(self._pickled_tokenizer)
+        control_tokens, spellings = ControlTokens(tokenizer), TokenBytes(tokenizer)
+        controls = {*control_tokens.ids.values(), *end_tokens}
         # llguidance keeps tokens that start with this byte out of all text.
         tokens = [b"\xff" * (token in controls) + spellings[token] for token in range(self._size)]
-        wrapper = TokenizerWrapper(_Vocabulary(tokens, min(end_tokens), self._control_tokens))
+        wrapper = TokenizerWrapper(_Vocabulary(tokens, min(end_tokens), control_tokens))
         return LLTokenizer(wrapper, eos_token=sorted(end_tokens))
 
 
