@@ -20,7 +20,7 @@ lint: $(VENV)/.dev build/hotzone
 	cd build && $(BIN)/mypy --config-file ../pyproject.toml -p hotzone
 	cd build && $(BIN)/lint-imports --config ../pyproject.toml
 
-# make bench ARGS="--vllm ENV ..."; docs/performance.md has the options.
+# make bench ARGS="--vllm ENV ..."; docs/measurements.md has the options.
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/peers.py $(ARGS)
 

@@ -1,4 +1,4 @@
-"""`make bench`: runs hotzone and its peers in turn, and writes the table and the plot of docs/performance.md."""
+"""`make bench`: runs hotzone and its peers in turn, and writes the table and the plot of docs/measurements.md."""
 
 import argparse
 import asyncio
@@ -99,7 +99,7 @@ def publish(model: str, part: str, figures: list[Figure]) -> None:
         for one in rows:
             against = f"{one.theirs:,.4g} | {one.peer} | {one.ratio:.2f}" if one.theirs else " | | "
             lines.append(f"| {one.name}{f' ({one.unit})' * bool(one.unit)} | {one.ours:,.4g} | {against} |")
-    page = DOCS / "performance.md"
+    page = DOCS / "measurements.md"
     table = "\n".join(["<!-- make bench -->", *lines, "", "<!-- end -->"])
     page.write_text(re.sub("<!-- make bench -->.*<!-- end -->", table, page.read_text(), flags=re.DOTALL))
 

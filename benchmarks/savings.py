@@ -1,4 +1,4 @@
-"""The figures of docs/compression.md that no command prints: savings in tool output, and the time that they take.
+"""What compression saves in tool output, and the time that it takes, for docs/measurements.md.
 
     python benchmarks/savings.py SESSION...
 

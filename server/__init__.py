@@ -1,1 +1,5 @@
-"""The server: command line, HTTP API, chat turns, engine and cache."""
+"""The server: its command line, HTTP API, chat turns, engine and cache.
+
+- client: Remote
+- sizes: parse_size, format_size
+"""

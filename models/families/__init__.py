@@ -1,0 +1,6 @@
+"""The supported families, and their configs.
+
+- catalogue: FAMILIES, Family
+- config: ModelConfig, LayerConfig
+- parsing: read_config
+"""

@@ -1,1 +1,6 @@
-"""HTTP: wire formats, routes and metrics."""
+"""HTTP: access, limits, wire formats, routes and metrics.
+
+- app: create_app, run
+- access: Access
+- connections: HttpServer
+"""

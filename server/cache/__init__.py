@@ -1,1 +1,8 @@
-"""The bookkeeping of the KV cache. It holds block numbers, never tensors."""
+"""The bookkeeping of the KV cache. It holds block ids, and never tensors.
+
+- kv_cache: KVCache
+- block_pool: BlockPool
+- hashing: HashedTokens, Scope
+- transfers: Transfers
+- occupancy: Occupancy
+"""

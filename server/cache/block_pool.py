@@ -60,7 +60,7 @@ class BlockPool:
         self.on_forget: Callable[[Block], None] = _ignore
         self._clock = clock
         self._free: list[Block] = []
-        # Published but unused: for each lifetime, least recently used first.
+        # Committed but unused: for each lifetime, least recently used first.
         self._idle: dict[int, OrderedDict[Block, None]] = {0: OrderedDict()}
         self._by_hash: dict[bytes, Block] = {}
         self._children: dict[bytes, list[Block]] = {}  # by parent, sorted by tokens

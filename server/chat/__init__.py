@@ -1,1 +1,7 @@
-"""One chat turn: from a conversation to a prompt, and from generated tokens to a reply."""
+"""One chat turn: from a conversation to a prompt, and from generated tokens to a reply.
+
+- service: Chat
+- types: ChatRequest, Constraints, Turn
+- preparation: Preparer
+- workers: Workers
+"""

@@ -1,1 +1,4 @@
-"""The `hotzone` command."""
+"""The `hotzone` command.
+
+- main: app
+"""

@@ -72,8 +72,10 @@ def check_plot(file: Path | None) -> None:
         raise ValueError(f"--plot needs a .png, .svg or .pdf file in a folder that exists, not {file}")
 
 
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
-Dtype = Annotated[str, typer.Option(help="auto, bfloat16, float16 or float32.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N. auto takes a GPU if there is one.")]
+Dtype = Annotated[
+    str, typer.Option(help="auto, bfloat16, float16 or float32. auto takes bfloat16 where the device computes in it.")
+]
 LoadFormat = Annotated[
     Literal["auto", "safetensors", "dummy"], typer.Option(help="dummy makes random weights from a config alone.")
 ]
@@ -81,7 +83,9 @@ MaxModelLen = Annotated[
     int | None,
     typer.Option(min=2, help="The context, in tokens. By default the smaller of the model's and the pool's."),
 ]
-KvCacheMemory = Annotated[int | None, size("The KV pool, such as 4GiB. By default from free memory.")]
+KvCacheMemory = Annotated[
+    int | None, size("The KV pool. By default, what a GPU has left, or a quarter of a CPU's free memory up to 4GiB.")
+]
 ChatTemplateFile = Annotated[
     Path | None,
     typer.Option(exists=True, dir_okay=False, metavar="FILE", help="A Jinja file, in place of the model's."),
@@ -103,4 +107,4 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DEFAULT_URL = "http://127.0.0.1:8000"
 ServerUrl = Annotated[str, typer.Option(help="The running server.")]
 Quantization = Annotated[Literal["int8"] | None, typer.Option(help="Quantise the weights as they are loaded.")]
-NoSpeculation = Annotated[bool, typer.Option("--no-speculation", help="Draft no tokens from the context.")]
+NoSpeculation = Annotated[bool, typer.Option("--no-speculation", help="Turn speculative decoding off.")]

@@ -34,7 +34,8 @@ def serve(
     quantization: options.Quantization = None,
     no_speculation: options.NoSpeculation = False,
     host_cache_memory: Annotated[
-        int | None, options.size("Host memory for evicted blocks. By default a quarter of it with a GPU, else none.")
+        int | None,
+        options.size("Host memory for evicted blocks. By default a quarter of it up to 32GiB with a GPU, else none."),
     ] = None,
     cache_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep the cache on disk too, across restarts.")

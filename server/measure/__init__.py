@@ -1,1 +1,6 @@
-"""Measurements that users run: speed, and the checks for a GPU."""
+"""The measurements behind `hotzone bench`, `replay` and `eval`.
+
+- speed: measure
+- replay: replay
+- sessions: read_sessions
+"""

@@ -1,0 +1,5 @@
+"""The routes that generate nothing.
+
+- utility: router
+- dashboard: router
+"""

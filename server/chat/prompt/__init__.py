@@ -1,0 +1,6 @@
+"""From a conversation to tokens.
+
+- template: ChatTemplate
+- builder: PromptBuilder, Prompt
+- limits: TokenLimit
+"""

@@ -1,0 +1,6 @@
+"""From generated tokens to events.
+
+- generation: RequestBuilder, Reply
+- parsing: ReplyParser, message_of
+- events: Event
+"""
