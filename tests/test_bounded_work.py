@@ -8,6 +8,7 @@ import threading
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
+from unittest.mock import Mock
 
 import httpx
 import pytest
@@ -131,6 +132,30 @@ def test_large_bodies_share_one_allowance_which_small_ones_do_not_need(steered, 
         assert steered.http.post(CHAT, json=large).status_code == 429
         assert steered.http.post(CHAT, json=HELLO).is_success
     eventually(lambda: steered.http.post(CHAT, json=large).is_success)
+
+
+def test_unfinished_uploads_count_towards_the_memory_for_bodies(steered, monkeypatch):
+    monkeypatch.setattr(limits, "ALL_BODIES_BYTES", 9000)
+    with upload(steered.url, CHAT, b" " * 5000, length=9999):
+        eventually(lambda: steered.http.post(CHAT, json=HELLO | {"padding": "x" * 5000}).status_code == 429)
+
+
+def test_a_client_is_cut_off_only_when_it_has_read_nothing_since_the_last_look():
+    protocol = connections.TimedProtocol.__new__(connections.TimedProtocol)
+    protocol.loop, protocol.transport, protocol.flow = Mock(), Mock(), Mock()
+    protocol.transport.get_write_buffer_size.side_effect = [900, 500, 499, 499]
+    protocol.pause_writing()
+    for _ in range(3):
+        protocol.transport.abort.assert_not_called()
+        _, look, *arguments = protocol.loop.call_later.call_args.args
+        look(*arguments)
+    protocol.transport.abort.assert_called_once()
+
+
+def test_a_prompt_that_fits_is_served_though_its_original_is_too_long_to_count(steered, monkeypatch):
+    monkeypatch.setattr(prompt_limits, "MAX_TOKENS", 3000)
+    reply = steered.http.post(CHAT, json=HELLO | {"messages": agent_session(("make", "the same line\n" * 999))})
+    assert reply.json()["hotzone"]["original_tokens"] == 3000
 
 
 @pytest.mark.parametrize("limit", ["MAX_CHARACTERS", "MAX_TOKENS"])

@@ -153,3 +153,15 @@ def test_a_damaged_database_costs_its_records_and_nothing_else(start, cache, cap
             (cache / "records-v2.sqlite3").write_bytes(b"not a database" * 999)
     assert [(report.turn, report.computed_tokens == 1) for report in reports[1:]] == [("cold", True), ("warm", True)]
     assert "damaged" in caplog.text
+
+
+def test_a_stored_block_that_a_longer_one_covers_leaves_no_file_behind(start, cache):
+    prompt, aside = random_tokens(30), cache.with_name("aside")
+    for length in (20, 30):
+        with start() as engine:
+            joined(engine.generate(Request(prompt[:length], Sampling(max_tokens=1), Scope("key"))))
+        shutil.copytree(cache, aside) if length == 20 else shutil.copytree(aside, cache, dirs_exist_ok=True)
+    assert len(block_files(cache)) == 2
+    with start() as engine:
+        engine.clear_cache("key")
+    assert not block_files(cache)

@@ -113,8 +113,8 @@ class Traffic(RuleBasedStateMachine):
     def clear_one_key(self):
         self.core.commands.put(messages.Clear(-1, "key"))
         self.core.step()
-        if not any(state.tokens.cacheable for state in self.core._states.values() if state.tokens.scope.api_key):
-            assert not any(block.belongs_to("key") for pool in self.pools() for block in pool.blocks)
+        assert not any(state.tokens.cacheable for state in self.core._states.values() if state.tokens.scope.api_key)
+        assert not any(block.belongs_to("key") for pool in self.pools() for block in pool.blocks)
 
     @rule(seconds=st.sampled_from([1, TTL // 2, 2 * TTL]))
     def let_time_pass(self, seconds):

@@ -4,12 +4,13 @@ from itertools import count
 
 import pytest
 import torch
+from fake_runner import Bench
 from test_against_transformers import agreed, load_model
 
 from hotzone.kernels.spans import LayerKind
 from hotzone.server.cache.hashing import Scope
 from hotzone.server.engine.execution import block_mover, pool_sizes
-from hotzone.server.engine.request import EngineError, Request, Sampling
+from hotzone.server.engine.request import EngineError, Request, RequestError, Sampling
 from hotzone.server.engine.scheduling.costs import Costs
 from hotzone.server.testing.driver import run_together
 from hotzone.server.testing.oracle import Oracle
@@ -88,3 +89,18 @@ def test_host_memory_that_cannot_be_had_costs_only_a_miss(tiny_model, monkeypatc
     replies = [agreed(loaded, oracle, random_tokens(350, seed))[0] for seed in (0, 1, 0)]
     assert replies[-1].finish.reused_tokens == 0
     assert caplog.text.count("cannot allocate") == 1 and "step failed" not in caplog.text
+
+
+def test_a_request_that_the_core_cannot_take_in_fails_alone():
+    with pytest.raises(RequestError, match="seed must be"):
+        Sampling(seed=10**200)
+    bench = Bench(50)
+    broken = bench.submit(Request([10], Sampling(max_tokens=1, stop_token_ids=[[]])))
+    assert len(bench.run([1, 2, 3], generate=2).tokens) == 2
+    assert isinstance(bench.errors[broken], RequestError)
+
+
+def test_a_question_that_its_asker_gives_up_on_leaves_the_engine_serving(quick_engine):
+    for _ in range(20):
+        quick_engine.cached_tokens([1, 2, 3], Scope()).cancel()
+    assert quick_engine.cached_tokens([1, 2, 3], Scope()).result(timeout=60) == 0

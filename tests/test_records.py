@@ -119,3 +119,19 @@ def test_looking_for_expired_records_reads_an_index_and_not_the_table():
     sqlite3.Connection.set_progress_handler(database._connection, lambda: steps.append(1), 1)
     database.expire(used_before=0)
     assert 0 < len(steps) < 50
+
+
+@pytest.mark.parametrize("first", ["write", "clear"])
+def test_a_database_that_is_damaged_deep_inside_is_started_anew(tmp_path, first):
+    database = RecordDatabase(file := tmp_path / "records")
+    for number in range(300):
+        remember(database, "a", number)
+    database.close()
+    with file.open("r+b") as opened:
+        opened.seek(3 * 4096)
+        opened.write(b"\xff" * 6 * 4096)
+    database = RecordDatabase(file)
+    database.clear("a") if first == "clear" else remember(database, "a", 0)
+    assert not any(b"xxxx" in file.read_bytes() for file in tmp_path.iterdir())
+    remember(database, "a", 1)
+    assert len(remembered(database, "a", 300)) == 1

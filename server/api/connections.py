@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import socket
 from typing import Any
 
@@ -49,7 +50,7 @@ class TimedProtocol(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._download_timer = self.loop.call_later(STALL_SECONDS, self.transport.abort)
+        self._check_download(math.inf)
 
     def resume_writing(self) -> None:
         super().resume_writing()
@@ -72,6 +73,13 @@ class TimedProtocol(HttpToolsProtocol):
         if self.cycle and not self.cycle.response_started:
             self.transport.write(_TIMED_OUT)
         self.transport.abort()
+
+    def _check_download(self, unsent_before: float) -> None:
+        """Writing resumes only when nearly all is sent, which a steady reader of a large reply may take long over."""
+        if (unsent := self.transport.get_write_buffer_size()) < unsent_before:
+            self._download_timer = self.loop.call_later(STALL_SECONDS, self._check_download, unsent)
+        else:
+            self.transport.abort()
 
 
 def _cancel(timer: asyncio.TimerHandle | None) -> None:

@@ -12,6 +12,7 @@ from hotzone.server.api.errors import Failure
 MAX_BODY_BYTES = 64 * 2**20
 LARGE_BODY_BYTES = 4 * 2**20
 """What bodies have beyond this size counts towards one allowance of `MAX_BODY_BYTES` for all of them."""
+ALL_BODIES_BYTES = 512 * 2**20
 
 
 class _Refusal(Exception):
@@ -25,8 +26,8 @@ class LimitsMiddleware:
     def __init__(self, app: ASGIApp, max_requests: int) -> None:
         self._app, self._max_requests = app, max_requests
         self._in_progress = 0
-        self._large_bodies: dict[int, int] = {}
-        """By request, the bytes that count towards the allowance."""
+        self._body_sizes: dict[int, int] = {}
+        """By request, the bytes that have arrived."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] != "POST":
@@ -42,7 +43,7 @@ class LimitsMiddleware:
             retry = {"Retry-After": "1"} if refusal.failure.status == 429 else None
             await refusal.failure.response(scope["path"], retry)(scope, receive, send)
         finally:
-            self._large_bodies.pop(id(scope), None)
+            self._body_sizes.pop(id(scope), None)
 
     def _refuse_if_too_large(self, size: int) -> None:
         if size > MAX_BODY_BYTES:
@@ -52,6 +53,12 @@ class LimitsMiddleware:
         if self._in_progress >= self._max_requests:
             raise _Refusal(Failure(429, f"{self._in_progress} requests are already in progress", "rate_limit_exceeded"))
 
+    def _refuse_if_bodies_fill_memory(self, size: int) -> None:
+        sizes = self._body_sizes.values()
+        large = sum(max(0, one - LARGE_BODY_BYTES) for one in sizes) if size > LARGE_BODY_BYTES else 0
+        if large > MAX_BODY_BYTES or sum(sizes) > ALL_BODIES_BYTES:
+            raise _Refusal(Failure(429, "too many large requests are in progress", "rate_limit_exceeded"))
+
     async def _read_body(self, request: int, receive: Receive) -> bytes | None:
         """None if the client leaves. A body that is sent in chunks states no length, so it is measured here too."""
         chunks, size = [], 0
@@ -59,10 +66,8 @@ class LimitsMiddleware:
             chunks.append(message.get("body", b""))
             size += len(chunks[-1])
             self._refuse_if_too_large(size)
-            if size > LARGE_BODY_BYTES:
-                self._large_bodies[request] = size - LARGE_BODY_BYTES
-                if sum(self._large_bodies.values()) > MAX_BODY_BYTES:
-                    raise _Refusal(Failure(429, "too many large requests are in progress", "rate_limit_exceeded"))
+            self._body_sizes[request] = size
+            self._refuse_if_bodies_fill_memory(size)
             if not message.get("more_body"):
                 return b"".join(chunks)
         return None

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -73,8 +73,12 @@ class KVCache:
         pieces = [piece for manager in self.managers for piece in manager.allocate(tokens, start)]
         return Allocation(resident, Restore(pieces, start)) if pieces else Allocation(start, None)
 
-    def _can_allocate(self, tokens: HashedTokens, start: int) -> bool:
-        return all(manager.can_allocate(tokens, start) for manager in self.managers)
+    def would_fit(self, tokens: HashedTokens, limit: int, without: Collection[HashedTokens]) -> bool:
+        """Whether `allocate` would find room if those running sequences were freed."""
+        return self._can_allocate(tokens, self.resumable(tokens, limit), without)
+
+    def _can_allocate(self, tokens: HashedTokens, start: int, without: Collection[HashedTokens] = ()) -> bool:
+        return all(manager.can_allocate(tokens, start, without) for manager in self.managers)
 
     def _loading_pays(self, tokens: HashedTokens, start: int, seconds_saved: float) -> bool:
         tiers = [match.tier for manager in self.managers for match in manager.needed(tokens, start) if match.tier]

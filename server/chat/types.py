@@ -9,6 +9,7 @@ from hotzone.compression.conversation import Conversation
 from hotzone.compression.modes import Mode
 from hotzone.compression.session import Plan
 from hotzone.server.cache.hashing import Scope
+from hotzone.server.chat.prompt import limits
 from hotzone.server.chat.prompt.builder import Prompt, PromptBuilder
 from hotzone.server.chat.prompt.template import Ending
 from hotzone.server.chat.sessions.outline import Outline, PastTurn
@@ -74,4 +75,7 @@ class Turn:
     @cached_property
     def original_tokens(self) -> int:
         """What the prompt would have taken without compression. Only the report needs it, so it can wait."""
-        return len(self.plain(self.request.conversation, limited=False).tokens)
+        try:
+            return len(self.plain(self.request.conversation, limited=False).tokens)
+        except limits.TooLargeError:
+            return limits.MAX_TOKENS

@@ -21,7 +21,7 @@ from hotzone.server.engine.output.acceptance import accept_tokens
 from hotzone.server.engine.output.grammar import Matcher
 from hotzone.server.engine.output.outbox import Outbox
 from hotzone.server.engine.output.request_state import ReplyRules, RequestState
-from hotzone.server.engine.request import EngineError, Grammar, Output, Request, Sampling
+from hotzone.server.engine.request import EngineError, Grammar, Output, Request, RequestError, Sampling
 from hotzone.server.engine.scheduling.costs import CostMeter
 from hotzone.server.engine.scheduling.drafting import Drafter, EarlierReplies
 from hotzone.server.engine.scheduling.plan import Draw, PendingStep, Runner, ScheduledSequence, StepPlan, StepResult
@@ -236,6 +236,8 @@ class EngineCore:
                 for state in [state for state in self._states.values() if state.request_id == id]:
                     self._end(state)
             case messages.Clear(id, api_key):
+                for state in self._states.values():  # What its open requests go on to compute is not kept either.
+                    state.tokens.cacheable &= state.tokens.scope.api_key != api_key
                 self._replies.clear(api_key)
                 if removal := self.cache.clear(api_key):
                     self._awaited[id] = removal, lambda done: self._answer(id, done.exception())
@@ -271,15 +273,22 @@ class EngineCore:
     def _add(self, added: messages.Add, matcher: Matcher | None = None) -> None:
         """The later choices reuse the first one's prompt, as any concurrent request would."""
         request = added.request
-        for choice in range(request.sampling.n):
-            state = RequestState(
-                self.cache.hashed(request.prompt, request.scope),
-                added,
-                id=next(self._ids),
-                choice=choice,
-                rules=self.settings.rules,
-                matcher=matcher.fork() if matcher else None,
-            )
+        try:
+            states = [
+                RequestState(
+                    self.cache.hashed(request.prompt, request.scope),
+                    added,
+                    id=next(self._ids),
+                    choice=choice,
+                    rules=self.settings.rules,
+                    matcher=matcher.fork() if matcher else None,
+                )
+                for choice in range(request.sampling.n)
+            ]
+        except Exception as error:  # A value that no check has caught must not end the engine for everyone.
+            self._outbox.put(added.id, RequestError(f"the request cannot be served: {_summary(error)}"))
+            return
+        for state in states:
             self._states[state.id] = state
             self.scheduler.add(state)
 

@@ -178,6 +178,7 @@ class Engine:
 
     def _ask(self, question: Callable[..., Command], *arguments: object) -> Future[Any]:
         id, answer = next(self._ids), Future[Any]()
+        answer.set_running_or_notify_cancel()  # The core will answer, so no caller may cancel it.
 
         def settle(value: object) -> None:
             if isinstance(value, Exception):

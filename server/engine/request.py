@@ -65,6 +65,7 @@ class Sampling:
             "presence_penalty": (-2, 2),
             "frequency_penalty": (-2, 2),
             "repetition_penalty": (0.01, 100),
+            "seed": (-1e100, 1e100),
             "logprobs": (0, MAX_LOGPROBS),
         }
         for name, (low, high) in ranges.items():

@@ -1,7 +1,7 @@
 """The cache manager for attention layers, whether they see every earlier token or a window of them."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from hotzone.kernels.spans import LayerKind
@@ -87,13 +87,14 @@ class AttentionManager(CacheManager[_Table]):
         indices = range(self._oldest(start), self._blocks_for(start))
         return [match for index in indices if (match := self._find(tokens, index, start, True))]
 
-    def can_allocate(self, tokens: HashedTokens, start: int) -> bool:
+    def can_allocate(self, tokens: HashedTokens, start: int, without: Collection[HashedTokens] = ()) -> bool:
+        freed = self._held_only_by(without)
         already_held = sum(
-            not tier and block.ref_count > 0 and end % self._block_size == 0
+            not tier and block.ref_count > 0 and block.id not in freed and end % self._block_size == 0
             for tier, block, end in self.needed(tokens, start)
         )
         wanted = self._blocks_for(min(len(tokens), start + self._step)) - self._oldest(start)
-        return wanted - already_held <= self.pool.available
+        return wanted - already_held <= self.pool.available + len(freed)
 
     def allocate(self, tokens: HashedTokens, start: int) -> list[Piece]:
         first, needed, pieces = self._oldest(start), self.needed(tokens, start), []

@@ -1,7 +1,8 @@
 """What the cache managers of every kind of layer have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from hotzone.kernels.spans import LayerKind
@@ -46,8 +47,8 @@ class CacheManager(ABC, Generic[Table]):
         """The blocks that are read in resuming from `start`, which must be resumable."""
 
     @abstractmethod
-    def can_allocate(self, tokens: HashedTokens, start: int) -> bool:
-        """Whether there is room to go on from `start`."""
+    def can_allocate(self, tokens: HashedTokens, start: int, without: Collection[HashedTokens] = ()) -> bool:
+        """Whether there is room to go on from `start`, or would be `without` those running sequences."""
 
     @abstractmethod
     def allocate(self, tokens: HashedTokens, start: int) -> list[Piece]:
@@ -78,11 +79,12 @@ class CacheManager(ABC, Generic[Table]):
         """Whether resuming from `point` reads the block that ends at `end`."""
 
     def clear(self, api_key: str | None) -> None:
-        """Forget all of one key's states, with those that its running sequences go on to write."""
-        for tokens in self._tables:
-            tokens.cacheable &= tokens.scope.api_key != api_key
         self.pool.clear(api_key)
         self.lower.clear(api_key)
+
+    def _held_only_by(self, sequences: Collection[HashedTokens]) -> set[int]:
+        holders = Counter(id for tokens in sequences for id in self.held(tokens))
+        return {id for id, count in holders.items() if count == self.pool.blocks[id].ref_count}
 
     def _pools(self, below: bool) -> list[tuple[Tier | None, BlockPool]]:
         return [(None, self.pool), *((tier, tier.pool) for tier in self.lower.tiers if below)]

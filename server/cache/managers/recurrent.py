@@ -4,7 +4,7 @@ A step never changes a state: it reads one slot and writes others. So resuming c
 or a failed step leaves nothing to undo, and a snapshot is only a slot that is not given back.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from hotzone.kernels.spans import LayerKind
@@ -83,8 +83,10 @@ class RecurrentManager(CacheManager[_Table]):
     def needed(self, tokens: HashedTokens, start: int) -> list[Match]:
         return [next(self._snapshots(tokens, start, True))] if start else []
 
-    def can_allocate(self, tokens: HashedTokens, start: int) -> bool:
-        return SLOTS_FOR_A_SEQUENCE * (len(self._tables) + 1) <= self.pool.size and self.pool.available >= 2
+    def can_allocate(self, tokens: HashedTokens, start: int, without: Collection[HashedTokens] = ()) -> bool:
+        sequences = len(self._tables) - len(without) + 1
+        available = self.pool.available + len(self._held_only_by(without))
+        return SLOTS_FOR_A_SEQUENCE * sequences <= self.pool.size and available >= 2
 
     def allocate(self, tokens: HashedTokens, start: int) -> list[Piece]:
         table, pieces = self._tables.setdefault(tokens, _Table()), []

@@ -41,11 +41,11 @@ class DiskTier(Tier):
         self._next_complaint = 0.0
         stored = directory.adopt(kind, model)
         super().__init__(kind, max(len(stored), int(share * directory.room_for_blocks) // self._file_bytes))
+        self.pool.on_forget = self._remove  # Even now, a block may be forgotten for a longer one that covers it.
         for file in stored:
             block = self.pool.allocate()
             self.pool.commit(block, Scope(file.owner), file.parent, file.tokens, None)
             self.pool.release(block, file.used_at)
-        self.pool.on_forget = self._remove
         directory.count(self.pool, self._file_bytes)
 
     def _file(self, block: Block) -> Path:

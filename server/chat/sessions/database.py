@@ -11,6 +11,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -107,11 +108,10 @@ class RecordDatabase:
                 f"BEGIN; {_SCHEMA} COMMIT;"
             )
         except sqlite3.DatabaseError as error:
+            is_discarded = self._discard_if_damaged(connection, error)
             connection.close()
-            if not (file and error.sqlite_errorname in ("SQLITE_NOTADB", "SQLITE_CORRUPT")):
+            if not is_discarded:
                 raise
-            log.warning("Starting the damaged %s anew: %s", file.name, error)
-            file.unlink()
             return self._open(file)
         return connection
 
@@ -120,7 +120,7 @@ class RecordDatabase:
             try:
                 return self._connection.execute(query, parameters).fetchall()
             except sqlite3.Error as error:
-                self._complain(error)
+                self._failed(error)
                 return []
 
     def existing(self, ids: Sequence[int]) -> set[int]:
@@ -190,7 +190,8 @@ class RecordDatabase:
                     self._connection.execute("DELETE FROM records WHERE owner = ?", (_owner(api_key),))
                 self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
             except sqlite3.Error as error:
-                raise OSError(f"cannot change {self._file}: {error}") from error
+                if not self._discard_if_damaged(self._connection, error):
+                    raise OSError(f"cannot change {self._file}: {error}") from error
 
     def sync(self) -> bool:
         """Returns whether all that was written is now safely in the file."""
@@ -218,7 +219,7 @@ class RecordDatabase:
             with self._connection:
                 change()
         except (sqlite3.Error, OSError) as error:
-            self._complain(error)
+            self._failed(error)
             return False
         return True
 
@@ -227,7 +228,20 @@ class RecordDatabase:
             self._connection.close()
             self._connection = self._open(self._file)
 
-    def _complain(self, error: Exception) -> None:
+    def _discard_if_damaged(self, connection: sqlite3.Connection, error: Exception) -> bool:
+        """A damaged file could never be changed again, not even to take a key's text out of it."""
+        if not (self._file and getattr(error, "sqlite_errorname", "").startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT"))):
+            return False
+        log.warning("Starting the damaged %s anew: %s", self._file.name, error)
+        connection.close()
+        Path(f"{self._file}-wal").unlink(missing_ok=True)
+        self._file.unlink(missing_ok=True)
+        return True
+
+    def _failed(self, error: Exception) -> None:
+        with suppress(OSError):
+            if self._discard_if_damaged(self._connection, error):
+                return
         if time.monotonic() > self._next_complaint:
             self._next_complaint = time.monotonic() + _SECONDS_BETWEEN_COMPLAINTS
             log.warning("Cannot use the records of earlier turns: %s", error)

@@ -1,7 +1,9 @@
 """All that a server remembers between turns outside the KV cache: its records, and its memos."""
 
+import math
 import threading
 import time
+from contextlib import suppress
 
 from hotzone.compression.memos import Memos, MemoStore
 from hotzone.server.cache.hashing import Scope
@@ -51,12 +53,15 @@ class SessionStore:
         for store in self._memo_stores:
             store.clear(api_key)
         self.database.clear(api_key)
-        if self._stored:
-            # A file that could not be migrated is not read by any key, and may hold this one's text.
-            for file in version_1_files(self._stored.path / RECORDS_V1):
+        self._remove_unmigrated(written_before=math.inf)
+        if self._stored and not self.database.is_stored and (self._stored.path / RECORDS).exists():
+            raise OSError(f"cannot open {self._stored.path / RECORDS}")
+
+    def _remove_unmigrated(self, written_before: float) -> None:
+        """A file of version 1 that could not be migrated may hold any key's text, so it can only go whole."""
+        for file in version_1_files(self._stored.path / RECORDS_V1) if self._stored else ():
+            if file.stat().st_mtime < written_before:
                 file.unlink()
-            if not self.database.is_stored and (self._stored.path / RECORDS).exists():
-                raise OSError(f"cannot open {self._stored.path / RECORDS}")
 
     def close(self) -> None:
         self._closed.set()
@@ -68,4 +73,6 @@ class SessionStore:
         while not self._closed.wait(_EXPIRY_SECONDS):
             for store in self._memo_stores:
                 store.expire(time.time() - ttl)
+            with suppress(OSError):
+                self._remove_unmigrated(written_before=time.time() - ttl)
             self.database.expire(time.time() - ttl)

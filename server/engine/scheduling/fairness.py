@@ -33,10 +33,10 @@ class FairQueue:
         # Someone is in the middle of work with a warm turn, so it passes long cold prompts whatever its own size.
         for other in prefills:
             is_cold = other.reused < warm_from(other, self._block_size) and not other.restore
-            is_ahead = other.virtual_finish <= sequence.virtual_finish
+            is_ahead = self.due(other) <= sequence.virtual_finish
             if is_cold and is_ahead and other.pending > self._token_budget and other.patience > 0:
                 other.patience -= sequence.pending
-                sequence.virtual_finish = other.virtual_finish - 1
+                sequence.virtual_finish = self.due(other) - 1
 
     def due(self, sequence: Sequence) -> float:
         """Others wait for a prefix that they share with it, so that part is due as soon as it would be by itself."""

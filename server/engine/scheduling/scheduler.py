@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Generic, TypeVar
 
 from hotzone.server.cache.kv_cache import KVCache
@@ -137,18 +137,25 @@ class Scheduler(Generic[S]):
         return self.preemptions == before
 
     def _admit(self) -> None:
-        """Only warm turns pass a sequence that has found no room, and only so many, or it could wait for ever."""
+        """Only warm turns pass a sequence that has found no room, and only until they are all that keeps it out."""
         blocked: S | None = None
         for sequence, siblings in self._admission_order():
-            if blocked and (siblings or blocked.patience <= 0 or len(self.running) == self._max_running):
+            if blocked and (siblings or len(self.running) == self._max_running):
                 break
             if (blocked and not self._is_warm(sequence)) or self._waits_for_prefix(sequence):
                 continue
             if not blocked:
                 blocked = None if self._start_or_displace(sequence) else sequence
-            elif self._start(sequence):
-                blocked.patience -= sequence.pending
+                continue
+            blocked.passed_by = [other for other in blocked.passed_by if other in self.running]
+            if self._would_fit(blocked, without=blocked.passed_by):
+                break
+            if self._start(sequence):
+                blocked.passed_by.append(sequence)
         if blocked:
+            # The next room is its own, or an earlier request's choices could take that room one after another.
+            self.waiting.remove(blocked)
+            self.waiting.insert(0, blocked)
             self._steps_until_next_try = _STEPS_BETWEEN_TRIES
 
     def _admission_order(self) -> list[tuple[S, int]]:
@@ -174,20 +181,38 @@ class Scheduler(Generic[S]):
         for other in self.running:
             if other.pending > 1 or other.restore:
                 shared = min(sequence.tokens.shared_with(other.tokens), sequence.reuse_limit)
-                if other.computed < shared:
+                # This is asked in every step, and looking a long prompt up in the cache is too slow for that.
+                if other.computed < shared and (other is sequence.waits_for or self._cached(sequence) < shared):
                     other.tokens.fork_at(shared)
+                    sequence.waits_for = other
                     return True
         return False
 
+    def _cached(self, sequence: S) -> int:
+        return self._cache.resumable(sequence.tokens, sequence.reuse_limit, below=True)
+
     def _start_or_displace(self, sequence: S) -> bool:
-        """A group with several sequences running gives up its youngest to a group that has fewer."""
-        while not self._start(sequence):
-            running = Counter(other.group for other in self.running)
-            largest = max(running, key=running.__getitem__, default=None)
-            if running[largest] <= running[sequence.group] + 1:
-                return False
-            self._preempt(next(other for other in reversed(self.running) if other.group == largest))
-        return True
+        """Groups that have more sequences running than this one's give up their youngest, if that makes room."""
+        if self._start(sequence):
+            return True
+        running, ranked = Counter[Hashable](), []
+        for other in self.running:
+            running[other.group] += 1
+            ranked.append((other, running[other.group]))
+        ranked.sort(key=lambda pair: pair[1])
+        surplus = [other for other, rank in ranked if rank > running[sequence.group] + 1]
+        if not self._would_fit(sequence, without=surplus):
+            return False
+        while surplus:
+            self._preempt(surplus.pop())
+            if self._start(sequence):
+                return True
+        return False
+
+    def _would_fit(self, sequence: S, without: Collection[Sequence]) -> bool:
+        """It is asked only of a sequence that does not fit as things are."""
+        others = [other.tokens for other in without]
+        return bool(others) and self._cache.would_fit(sequence.tokens, sequence.reuse_limit, others)
 
     def _start(self, sequence: S) -> bool:
         if len(self.running) == self._max_running:
@@ -198,6 +223,7 @@ class Scheduler(Generic[S]):
         sequence.computed, sequence.restore = allocation
         sequence.reused = sequence.reused if sequence.preempted else sequence.computed
         self._queue.enter(sequence, [other for other in self.running if other.pending > 1])
+        sequence.passed_by, sequence.waits_for = [], None
         self.waiting.remove(sequence)
         self.running.append(sequence)
         return True

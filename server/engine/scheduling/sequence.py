@@ -23,7 +23,11 @@ class Sequence:
         self.virtual_finish = 0.0
         """When its prefill is due, on the clock of `FairQueue`."""
         self.patience = len(tokens)
-        """How many more tokens of warm turns may go ahead of it out of turn."""
+        """How many more tokens of warm turns may be computed ahead of its prompt out of turn."""
+        self.passed_by: list[Sequence] = []
+        """The warm turns that were admitted while it waited for room."""
+        self.waits_for: Sequence | None = None
+        """The running sequence that was last found to be computing a part of its prompt."""
         self.failed_at = -1
         """Its `computed` when a step that it was in last failed."""
 
