@@ -28,25 +28,33 @@ class ConversationError(ValueError):
 
 def parse_json(text: str) -> Any:
     """A client that cuts a tool result can leave half an emoji, which no tokenizer takes. It becomes U+FFFD."""
-    containers = text.count("[") + text.count("{")
-    if containers > MAX_CONTAINERS or text.count(",") > MAX_VALUES:
+    containers, commas = text.count("[") + text.count("{"), text.count(",")
+    if containers > MAX_CONTAINERS or commas > MAX_VALUES:
         _refuse_too_many_values(text)
     try:
         value = json.loads(text)
     except RecursionError:
         raise ConversationError(_TOO_DEEP) from None
-    level = [value] if containers > MAX_NESTING else []
+    if containers > MAX_NESTING or commas >= MAX_CONTAINERS:
+        _refuse_costly_shape(value)
+    return _with_whole_characters(value) if _SURROGATE_ESCAPE.search(text) else value
+
+
+def _refuse_costly_shape(value: object) -> None:
+    """A string in an array may stand for a content part, and so take as much memory as an object."""
+    level, strings = [value], 0
     for _ in range(MAX_NESTING):
+        strings += sum(isinstance(item, str) for one in level if isinstance(one, list) for item in one)
+        if strings > MAX_CONTAINERS:
+            raise ConversationError(f"the JSON has more than {MAX_CONTAINERS:,} strings in arrays")
         inner = (
             item
             for one in level
             for item in (one.values() if isinstance(one, dict) else one if isinstance(one, list) else ())
         )
         if not (level := [item for item in inner if isinstance(item, dict | list)]):
-            break
-    else:
-        raise ConversationError(_TOO_DEEP)
-    return _with_whole_characters(value) if _SURROGATE_ESCAPE.search(text) else value
+            return
+    raise ConversationError(_TOO_DEEP)
 
 
 def _refuse_too_many_values(text: str) -> None:

@@ -45,6 +45,7 @@ class Compressor:
         self, messages: Sequence[dict[str, Any]], mode: str = "cache", cache: Cache | None = None
     ) -> list[dict[str, Any]]:
         """A new list, in which only the text of tool results differs."""
+        messages = list(messages)
         plan = self._plan(messages, mode, cache)
         for name, length in plan.new_prefixes.items():  # They all share one copy of the levels.
             self._levels.put(name, value=plan.compressed.levels, size=length if name is plan.prefixes[-1] else 0)

@@ -50,6 +50,10 @@ _EXPECTED = {
 _FIELD_NAME = re.compile(r"(?!(?:str|int)$)[a-z_\d]+")
 
 
+EMPTY_IS_ABSENT = BeforeValidator(lambda value: value or None)
+"""Some clients write what they leave out as "" or {}, and PHP and Lua write an empty object as []."""
+
+
 def _failing_fast(schema: Any) -> Any:
     """Makes each array and map stop at its first wrong item. A million errors would take gigabytes."""
     if isinstance(schema, dict) and schema.get("type") in ("list", "dict"):
@@ -153,8 +157,9 @@ class WireMessage(Markable):
     role: WireRole
     content: Content = []
     reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[WireCall] | None = None
+    reasoning: Any = None
+    """Some providers put an object here, which holds no text for the model."""
+    tool_calls: Annotated[list[WireCall] | None, EMPTY_IS_ABSENT] = None
     tool_call_id: str | None = None
     name: str | None = None
 
@@ -162,7 +167,7 @@ class WireMessage(Markable):
         return Message(
             role=ROLES[self.role],
             parts=read_parts(self.content, f"messages[{index}].content"),
-            reasoning=self.reasoning_content or self.reasoning or None,
+            reasoning=self.reasoning_content or (isinstance(self.reasoning, str) and self.reasoning) or None,
             tool_calls=tuple(call.read() for call in self.tool_calls or ()),
             tool_call_id=self.tool_call_id,
             name=self.name,
@@ -173,7 +178,7 @@ class WireMessage(Markable):
 
 class WireFunction(Wire):
     name: str
-    parameters: Json | None = None
+    parameters: Annotated[Json | None, EMPTY_IS_ABSENT] = None
 
 
 class WireTool(Verbatim, Markable):
@@ -204,17 +209,32 @@ def read_conversation(messages: object, tools: object = None) -> Conversation:
     try:
         return WireConversation.model_validate({"messages": messages, "tools": tools or None}).conversation()
     except ValidationError as error:
-        raise ConversationError(describe(error.errors()[0])) from None
+        raise ConversationError(describe(error.errors())) from None
 
 
-def describe(problem: Mapping[str, Any]) -> str:
-    """One of pydantic's errors, with its place written as in JavaScript and without the names of our types."""
+def describe(problems: Sequence[Mapping[str, Any]]) -> str:
+    """pydantic's first few errors. It has one for each member of a union, and only the closest miss is told."""
+    by_place: dict[str, Mapping[str, Any]] = {}
+    for problem in problems:
+        if (place := _place(problem)) not in by_place or problem["type"] == "string_type":
+            by_place[place] = problem
+    deepest = [
+        place for place in by_place if not any(other.startswith((f"{place}.", f"{place}[")) for other in by_place)
+    ]
+    return "; ".join(_describe_at(place, by_place[place]) for place in deepest[:3])
+
+
+def _place(problem: Mapping[str, Any]) -> str:
+    """Written as in JavaScript, and without the names of our types."""
     steps = (
         f"[{step}]" if isinstance(step, int) else f".{step}"
         for step in problem["loc"]
         if isinstance(step, int) or _FIELD_NAME.fullmatch(step)
     )
-    place = "".join(steps).removeprefix(".body").removeprefix(".") or "the body"
+    return "".join(steps).removeprefix(".body").removeprefix(".") or "the body"
+
+
+def _describe_at(place: str, problem: Mapping[str, Any]) -> str:
     match problem["type"]:
         case "literal_error":
             return f"{place} is {reprlib.repr(problem['input'])}, but must be {problem['ctx']['expected']}"

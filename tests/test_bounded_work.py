@@ -128,6 +128,8 @@ def test_large_bodies_share_one_allowance_which_small_ones_do_not_need(steered, 
     monkeypatch.setattr(limits, "LARGE_BODY_BYTES", 1000)
     monkeypatch.setattr(limits, "MAX_BODY_BYTES", 9000)
     large = HELLO | {"padding": "x" * 8000}
+    with upload(steered.url, CHAT, b" " * 8000, length=8001):
+        assert steered.http.post(CHAT, json=large).is_success
     with steered.http.stream("POST", CHAT, json=large | {"max_tokens": 40_000, "ignore_eos": True, "stream": True}):
         assert steered.http.post(CHAT, json=large).status_code == 429
         assert steered.http.post(CHAT, json=HELLO).is_success
@@ -135,7 +137,7 @@ def test_large_bodies_share_one_allowance_which_small_ones_do_not_need(steered, 
 
 
 def test_unfinished_uploads_count_towards_the_memory_for_bodies(steered, monkeypatch):
-    monkeypatch.setattr(limits, "ALL_BODIES_BYTES", 9000)
+    monkeypatch.setattr(limits, "BODY_BYTES_OF_A_KEY", 9000)
     with upload(steered.url, CHAT, b" " * 5000, length=9999):
         eventually(lambda: steered.http.post(CHAT, json=HELLO | {"padding": "x" * 5000}).status_code == 429)
 
@@ -173,6 +175,14 @@ def test_json_with_too_many_values_is_refused_but_brackets_in_strings_are_none()
     for text in ("[" + "{}," * 300_000 + "0]", "[" + "0," * 3_000_000 + "0]"):
         with pytest.raises(ConversationError, match="200,000 objects and arrays, or 2,000,000 values"):
             parse_json(text)
+    with pytest.raises(ConversationError, match="200,000 strings in arrays"):
+        parse_json(json.dumps([{"content": [""] * 5000}] * 50))
+
+
+def test_a_long_body_is_read_and_refused_as_a_short_one_is(steered):
+    for body in (HELLO, HELLO | {"n": []}):
+        short, long = (steered.http.post(CHAT, json=body | {"padding": "x" * size}).json() for size in (1, 2**19))
+        assert (short.keys(), short.get("error")) == (long.keys(), long.get("error"))
 
 
 @pytest.mark.parametrize("model", [SMOL, DEFAULT_MODEL])

@@ -85,6 +85,8 @@ def test_a_small_limit_deletes_nothing_at_the_start_and_is_reached_as_blocks_are
     before, small = block_files(cache), {"disk_cache_size": 5 * FILE_BYTES}
     start(**small).close()
     assert visit(**small) == 255 and block_files(cache) == before
+    visit(seed=8, disk_cache_size=1000)
+    assert block_files(cache) == before
     for seed in range(8, 12):
         visit(seed=seed, **small)
     assert len(block_files(cache)) <= 5

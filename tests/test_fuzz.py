@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import schemathesis
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -91,3 +92,33 @@ def test_no_request_gets_a_server_error(steered):
         ):
             check(found.ok(), mode)
     assert served >= {"/v1/chat/completions", "/v1/messages", "/v1/responses"}, "no generated body was valid throughout"
+
+
+ASKED = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+INPUT = {"input": "Hi", "max_output_tokens": 1}
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("chat/completions", ASKED | {"tool_choice": "", "tools": [{"function": {"name": "f", "parameters": []}}]}),
+        ("chat/completions", ASKED | {"messages": [{"role": "user", "tool_calls": {}, "reasoning": {"id": 1}}]}),
+        ("messages", ASKED | {"thinking": {}, "tools": [{"name": "f", "input_schema": []}]}),
+        ("responses", INPUT | {"tool_choice": {}, "tools": [{"type": "function", "name": "f", "parameters": []}]}),
+        ("responses", INPUT | {"tools": [{"type": "custom", "name": ""}], "stream": False}),
+    ],
+)
+def test_empty_values_of_another_type_count_as_left_out(steered, path, body):
+    assert steered.http.post(f"/v1/{path}", json=body).is_success
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"tool_choice": "any"}, "tool_choice is 'any', but must be 'auto', 'none' or 'required'"),
+        ({"tool_choice": {"type": "allowed_tools", "tools": 1}}, "tool_choice.tools must be an array"),
+        ({"input": [{"type": False}]}, "input[0].type must be a string"),
+    ],
+)
+def test_of_a_unions_members_only_the_closest_is_named(steered, fields, message):
+    assert steered.http.post("/v1/responses", json=INPUT | fields).json()["error"]["message"] == message

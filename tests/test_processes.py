@@ -108,3 +108,19 @@ def test_when_the_time_after_sigterm_runs_out_clients_are_told_and_the_log_gets_
         assert server.process.wait(60) == 0 and has_ended(core)
         said = server.log.read_text()
     assert said.count("still in progress") == 1 and "Traceback" not in said
+
+
+def test_a_second_ctrl_c_ends_the_requests_at_once_and_without_a_traceback(serve):
+    with serve("from hotzone.server.api import connections; connections.DRAIN_SECONDS = 9999") as server:
+        core = core_of(server)
+
+        def press_twice():
+            core.send_signal(signal.SIGSTOP)
+            server.process.send_signal(signal.SIGINT)
+            eventually(lambda: "Ctrl-C again" in server.log.read_text())
+            server.process.send_signal(signal.SIGINT)
+
+        assert "the server is shutting down" in last_words_of_a_stream(server, press_twice)
+        core.resume()
+        server.process.wait(60)
+        assert has_ended(core) and "Traceback" not in server.log.read_text()

@@ -4,6 +4,8 @@ import asyncio
 import logging
 import math
 import socket
+import time
+from types import FrameType
 from typing import Any
 
 import uvicorn
@@ -92,8 +94,14 @@ class HttpServer(uvicorn.Server):
 
     def __init__(self, app: ASGIApp, engine: Engine) -> None:
         super().__init__(uvicorn.Config(app, http=TimedProtocol, ws="none", log_level="warning", timeout_keep_alive=75))
-        self._engine = engine
+        self._engine, self._signals = engine, 0
         engine.ending.add_done_callback(lambda _: setattr(self, "should_exit", True))
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second signal ends the requests at once. uvicorn would abandon them, with a traceback for each."""
+        self._signals += 1
+        if self._signals == 1:
+            super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn's own limit would cancel the requests, with a traceback for each and no word to their clients."""
@@ -105,7 +113,11 @@ class HttpServer(uvicorn.Server):
 
     async def _end_requests(self) -> None:
         if not self._engine.failure:
-            await asyncio.sleep(DRAIN_SECONDS)
+            if self.server_state.tasks:
+                log.info("Waiting up to %d seconds for open requests. Ctrl-C again ends them now", DRAIN_SECONDS)
+            deadline = time.monotonic() + DRAIN_SECONDS
+            while self._signals < 2 and time.monotonic() < deadline:
+                await asyncio.sleep(0.1)
             log.warning("Ending %d requests that are still in progress", len(self.server_state.tasks))
             self._engine.refuse_all("the server is shutting down")
         await asyncio.sleep(_LAST_WORDS_SECONDS)

@@ -1,6 +1,6 @@
 """Failures, as each dialect words them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +37,7 @@ class Failure:
             case RequestError() | ConversationError():
                 return cls(400, str(error))
             case RequestValidationError():
-                return cls(400, "; ".join(_describe(problem) for problem in error.errors()[:3]))
+                return cls(400, _describe(error.errors()))
             case HTTPException():
                 return cls(error.status_code, error.detail)
         return cls(500, str(error))
@@ -56,12 +56,13 @@ class Failure:
         )
 
 
-def _describe(problem: dict[str, Any]) -> str:
+def _describe(problems: Sequence[dict[str, Any]]) -> str:
+    problem = problems[0]
     if problem["type"] == "json_invalid":
         return f"the body is not valid JSON: {problem['ctx']['error']} at character {problem['loc'][-1]}"
     if isinstance(problem.get("input"), bytes):
         return "the body must be sent with Content-Type: application/json"
-    return describe(problem)
+    return describe(problems)
 
 
 def handle_errors(app: FastAPI) -> None:

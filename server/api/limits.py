@@ -1,6 +1,7 @@
 """How much the server takes on: the size of bodies, and the number of requests. Work ends when its client leaves."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable
 from contextlib import suppress
 
@@ -11,8 +12,10 @@ from hotzone.server.api.errors import Failure
 
 MAX_BODY_BYTES = 64 * 2**20
 LARGE_BODY_BYTES = 4 * 2**20
-"""What bodies have beyond this size counts towards one allowance of `MAX_BODY_BYTES` for all of them."""
-ALL_BODIES_BYTES = 512 * 2**20
+"""What whole bodies have beyond this counts towards one allowance of `MAX_BODY_BYTES`, since parsing multiplies it."""
+BODY_BYTES_OF_A_KEY = 512 * 2**20
+"""For all of its bodies, whole or still arriving."""
+_TOO_MANY_LARGE = Failure(429, "too many large requests are in progress", "rate_limit_exceeded")
 
 
 class _Refusal(Exception):
@@ -26,24 +29,26 @@ class LimitsMiddleware:
     def __init__(self, app: ASGIApp, max_requests: int) -> None:
         self._app, self._max_requests = app, max_requests
         self._in_progress = 0
-        self._body_sizes: dict[int, int] = {}
-        """By request, the bytes that have arrived."""
+        self._large_bytes = 0
+        self._arrived: Counter[str | None] = Counter()
+        """By API key, the bytes of its bodies that are held."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] != "POST":
             await self._app(scope, receive, send)
             return
+        body = bytearray()
         try:
             self._refuse_if_too_large(int(Headers(scope=scope).get("content-length", 0)))
             self._refuse_if_full()
-            if (body := await self._read_body(id(scope), receive)) is not None:
+            if await self._read_into(body, scope["owner"], receive):
                 self._refuse_if_full()
                 await self._serve(scope, body, receive, send)
         except _Refusal as refusal:
             retry = {"Retry-After": "1"} if refusal.failure.status == 429 else None
             await refusal.failure.response(scope["path"], retry)(scope, receive, send)
         finally:
-            self._body_sizes.pop(id(scope), None)
+            self._arrived[scope["owner"]] -= len(body)
 
     def _refuse_if_too_large(self, size: int) -> None:
         if size > MAX_BODY_BYTES:
@@ -53,33 +58,31 @@ class LimitsMiddleware:
         if self._in_progress >= self._max_requests:
             raise _Refusal(Failure(429, f"{self._in_progress} requests are already in progress", "rate_limit_exceeded"))
 
-    def _refuse_if_bodies_fill_memory(self, size: int) -> None:
-        sizes = self._body_sizes.values()
-        large = sum(max(0, one - LARGE_BODY_BYTES) for one in sizes) if size > LARGE_BODY_BYTES else 0
-        if large > MAX_BODY_BYTES or sum(sizes) > ALL_BODIES_BYTES:
-            raise _Refusal(Failure(429, "too many large requests are in progress", "rate_limit_exceeded"))
-
-    async def _read_body(self, request: int, receive: Receive) -> bytes | None:
-        """None if the client leaves. A body that is sent in chunks states no length, so it is measured here too."""
-        chunks, size = [], 0
+    async def _read_into(self, body: bytearray, owner: str | None, receive: Receive) -> bool:
+        """False if the client leaves. A body that is sent in chunks states no length, so it is measured here too."""
         while (message := await receive())["type"] == "http.request":
-            chunks.append(message.get("body", b""))
-            size += len(chunks[-1])
-            self._refuse_if_too_large(size)
-            self._body_sizes[request] = size
-            self._refuse_if_bodies_fill_memory(size)
+            body += (chunk := message.get("body", b""))
+            self._arrived[owner] += len(chunk)
+            self._refuse_if_too_large(len(body))
+            if self._arrived[owner] > BODY_BYTES_OF_A_KEY:
+                raise _Refusal(_TOO_MANY_LARGE)
             if not message.get("more_body"):
-                return b"".join(chunks)
-        return None
+                return True
+        return False
 
-    async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+    async def _serve(self, scope: Scope, body: bytearray, receive: Receive, send: Send) -> None:
+        large_bytes = max(0, len(body) - LARGE_BODY_BYTES)
+        if self._large_bytes + large_bytes > MAX_BODY_BYTES:
+            raise _Refusal(_TOO_MANY_LARGE)
         unread: asyncio.Queue[Message] = asyncio.Queue()
         unread.put_nowait({"type": "http.request", "body": body})
         self._in_progress += 1
+        self._large_bytes += large_bytes
         try:
             await _until_disconnect(self._app(scope, unread.get, send), receive)
         finally:
             self._in_progress -= 1
+            self._large_bytes -= large_bytes
 
 
 async def _until_disconnect(work: Awaitable[None], receive: Receive) -> None:

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from hotzone.compression.conversation import ContentPart, Conversation, Message, TextPart, Tool, ToolCall
 from hotzone.compression.openai_format import (
+    EMPTY_IS_ABSENT,
     ROLES,
     Content,
     Json,
@@ -107,7 +108,7 @@ class InputMessage(Markable):
 
 class InputTool(Verbatim, Markable):
     name: str | None = None
-    input_schema: Json | None = None
+    input_schema: Annotated[Json | None, EMPTY_IS_ABSENT] = None
 
     def read(self) -> Tool:
         if self.name is None:
@@ -141,7 +142,7 @@ class MessagesBody(ChatBody):
     tool_choice: InputToolChoice | None = None
     max_tokens: int | None = None
     stop_sequences: list[str] | None = None
-    thinking: ThinkingConfig | None = None
+    thinking: Annotated[ThinkingConfig | None, EMPTY_IS_ABSENT] = None
     output_config: OutputConfig | None = None
     output_format: SchemaFormat | None = None
 

@@ -7,10 +7,10 @@ from typing import Any, get_args
 
 from fastapi import HTTPException, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from hotzone.compression.conversation import ConversationError, parse_json
-from hotzone.compression.openai_format import Wire
+from hotzone.compression.openai_format import Wire, describe
 from hotzone.server.cache.hashing import Scope
 from hotzone.server.engine.request import Sampling
 
@@ -20,22 +20,33 @@ _LONGEST_SALT = 4096
 
 
 class _TextRequest(Request):
+    def __init__(self, request: Request, model: type[Wire]) -> None:
+        super().__init__(request.scope, request.receive)
+        self._model = model
+
     async def json(self) -> Any:
         try:
             text = (await self.body()).decode("utf-8-sig", "replace")
-            return parse_json(text) if len(text) < _LONG_BODY else await asyncio.to_thread(parse_json, text)
+            return parse_json(text) if len(text) < _LONG_BODY else await asyncio.to_thread(self._validated, text)
         except ConversationError as error:  # FastAPI would word anything else for us.
             raise HTTPException(400, str(error)) from error
 
+    def _validated(self, text: str) -> Wire:
+        """FastAPI takes a finished model as it is."""
+        try:
+            return self._model.model_validate(parse_json(text))
+        except ValidationError as error:
+            raise ConversationError(describe(error.errors())) from None
+
 
 class TextRoute(APIRoute):
-    """A route whose body holds only valid text."""
+    """A route whose `body`, if it has one, holds only valid text."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
+        handle, model = super().get_route_handler(), self.endpoint.__annotations__.get("body", Wire)
 
         async def handle_as_text(request: Request) -> Response:
-            return await handle(_TextRequest(request.scope, request.receive))
+            return await handle(_TextRequest(request, model))
 
         return handle_as_text
 

@@ -2,14 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterable
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 from fastapi import Response
 from pydantic import Field
 
 from hotzone.compression.conversation import Conversation
 from hotzone.compression.modes import Mode
-from hotzone.compression.openai_format import Json, Markable, Verbatim, Wire, cache_marks
+from hotzone.compression.openai_format import EMPTY_IS_ABSENT, Json, Markable, Verbatim, Wire, cache_marks
 from hotzone.server.api.context import Server
 from hotzone.server.api.dialects.bodies import GenerationBody
 from hotzone.server.api.streaming import ReplyResponse, Writer
@@ -86,12 +86,15 @@ class NamedTool(Name):
 
 class AllowedTools(Wire):
     mode: Calls = "auto"
-    tools: list[NamedTool] = Field(default_factory=list)
+    tools: list[NamedTool] | None = None
 
 
 class ToolChoice(NamedTool, AllowedTools, Verbatim):
     type: Literal["function", "allowed_tools"] | str | None = None
     allowed_tools: AllowedTools | None = None
+
+
+OpenAIToolChoice: TypeAlias = Annotated[Calls | ToolChoice | None, EMPTY_IS_ABSENT]
 
 
 class JsonSchema(Wire):
@@ -104,16 +107,14 @@ class OutputFormat(JsonSchema, Verbatim):
     json_schema: JsonSchema | None = None
 
 
-def openai_constraints(
-    choice: Calls | ToolChoice | None, parallel: bool | None, output: OutputFormat | None
-) -> Constraints:
+def openai_constraints(choice: OpenAIToolChoice, parallel: bool | None, output: OutputFormat | None) -> Constraints:
     calls: Calls
     only: tuple[str, ...] | None = None
     if not isinstance(choice, ToolChoice):
         calls = choice or "auto"
     elif choice.type == "allowed_tools":
         allowed = choice.allowed_tools or choice
-        calls, only = allowed.mode, tuple(str(tool.chosen) for tool in allowed.tools)
+        calls, only = allowed.mode, tuple(str(tool.chosen) for tool in allowed.tools or ())
     elif choice.chosen is not None:
         calls, only, parallel = "required", (choice.chosen,), False
     else:

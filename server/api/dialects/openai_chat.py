@@ -12,7 +12,13 @@ from hotzone.compression.conversation import ToolCall
 from hotzone.compression.openai_format import Json, WireConversation, write_call, write_message
 from hotzone.server.api.context import Server, ThisServer
 from hotzone.server.api.dialects.bodies import OpenAIBody, TextRoute
-from hotzone.server.api.dialects.chat_body import Calls, ChatBody, OutputFormat, ToolChoice, openai_constraints, respond
+from hotzone.server.api.dialects.chat_body import (
+    ChatBody,
+    OpenAIToolChoice,
+    OutputFormat,
+    openai_constraints,
+    respond,
+)
 from hotzone.server.api.streaming import Writer
 from hotzone.server.chat.reply.events import (
     Arguments,
@@ -34,7 +40,7 @@ router = APIRouter(route_class=TextRoute)
 
 
 class ChatCompletionBody(ChatBody, OpenAIBody, WireConversation):
-    tool_choice: Calls | ToolChoice | None = None
+    tool_choice: OpenAIToolChoice = None
     parallel_tool_calls: bool | None = None
     response_format: OutputFormat | None = None
     reasoning_effort: str | None = None

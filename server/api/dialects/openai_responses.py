@@ -119,7 +119,7 @@ class _ResponseWriter(BlockWriter):
         return self._event(name, item_id=self._item_id(block), output_index=block.index, **fields)
 
     def _is_custom(self, block: ContentBlock) -> bool:
-        return block.name in self._tools and self._tools[block.name].custom
+        return block.kind == "call" and block.name in self._tools and self._tools[block.name].custom
 
     def _channel(self, block: ContentBlock) -> str:
         call = "custom_tool_call_input" if self._is_custom(block) else "function_call_arguments"

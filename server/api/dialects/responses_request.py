@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Discriminator, Tag
 
 from hotzone.compression.conversation import Conversation, ConversationError, Message, ToolCall
 from hotzone.compression.openai_format import (
+    EMPTY_IS_ABSENT,
     ROLES,
     Content,
     Json,
@@ -21,7 +22,12 @@ from hotzone.compression.openai_format import (
     read_parts,
 )
 from hotzone.server.api.dialects.bodies import by_type
-from hotzone.server.api.dialects.chat_body import Calls, ChatBody, OutputFormat, ToolChoice, openai_constraints
+from hotzone.server.api.dialects.chat_body import (
+    ChatBody,
+    OpenAIToolChoice,
+    OutputFormat,
+    openai_constraints,
+)
 from hotzone.server.chat.types import ChatRequest
 from hotzone.server.engine.request import RequestError, Sampling
 
@@ -48,7 +54,7 @@ class CustomFormat(Wire):
 class FunctionTool(Verbatim, Markable):
     type: Literal["function", "custom"]
     name: str
-    parameters: Json | None = None
+    parameters: Annotated[Json | None, EMPTY_IS_ABSENT] = None
     format: CustomFormat | None = None
 
     def declared(self, namespace: str | None) -> DeclaredTool:
@@ -171,7 +177,7 @@ class ResponsesBody(ChatBody):
     input: Annotated[list[Item], BeforeValidator(_as_items, json_schema_input_type=str | list[Item])]
     instructions: str | None = None
     tools: list[ResponsesTool] | None = None
-    tool_choice: Calls | ToolChoice | None = None
+    tool_choice: OpenAIToolChoice = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None

@@ -19,7 +19,7 @@ def read_request(fields: dict[str, Any]) -> ChatRequest:
     try:
         return _dialect(fields).model_validate(fields).request(Sampling(), None)
     except ValidationError as error:
-        raise RequestError(describe(error.errors()[0])) from error
+        raise RequestError(describe(error.errors())) from error
 
 
 def _dialect(fields: dict[str, Any]) -> type[ChatBody]:

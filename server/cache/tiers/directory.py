@@ -32,7 +32,7 @@ _OUR_STEM = re.compile("[0-9a-f]{64}")
 _HEADROOM = 50
 """One part in this many of the limit is left free, because records grow between two checks of the size."""
 _MOST_EVICTED = 4
-"""For each byte written. A limit that was lowered is then reached gradually, and a mistyped one costs little."""
+"""For each byte written. A limit that was lowered is then reached gradually, and not at the start."""
 
 
 class BlockFile(NamedTuple):

@@ -64,6 +64,8 @@ class DiskTier(Tier):
         return self._queued_bytes < _QUEUED_BYTES
 
     def _make_room(self) -> bool:
+        if self._file_bytes > self._directory.room_for_blocks:
+            return False
         is_full = self.pool.occupied == self.pool.size
         if is_full and self.pool.cached:
             self.pool.evict()
