@@ -85,7 +85,7 @@ async def whole_sessions(
 
 async def rewrite(ours: Server, theirs: Server, runs: int) -> list[Figure]:
     """Each run has a file of its own, so that no earlier reply can be drafted from."""
-    names = ["engine/scheduling/drafting.py", "inspect/recording.py", "engine/messages.py"]
+    names = ["engine/scheduling/drafting.py", "inspect/recording.py", "cache/tiers/restore.py"]
     files = [(Path(__file__).parents[1] / "server" / name).read_text()[:1300].rpartition("\n")[0] for name in names]
     queue = iter(file for file in (files * runs)[:runs] for _ in range(2))
 

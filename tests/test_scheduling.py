@@ -71,8 +71,8 @@ def test_a_warm_turn_passes_a_cold_prompt_that_waits_for_room_but_not_for_ever()
     running, blocked = bench.add(fresh(240), generate=40), bench.add(fresh(380))
     assert tokens_until_it_ends(bench, bench.add(stem + fresh(8))) < 50
     assert not bench.has_ended(running)
-    # The running prompt is one of four and has its patience, 40 steps of decoding follow, and then it is its turn.
-    fair = 5 * 240 + 40 * 16 + 380
+    # The running prompt is one of four and has its patience, 40 steps of decoding follow, and it is displaced four times.
+    fair = 5 * 240 + 40 * 16 + 380 + 4 * 150
     assert tokens_until_it_ends(bench, blocked, BusyClients(bench, [lambda: stem + fresh(30)] * 3)) < 1.15 * fair
 
 
@@ -118,4 +118,14 @@ def test_warm_turns_with_long_replies_do_not_keep_a_cold_prompt_out():
     bench, stem = Bench(100, budget=16, max_running=64), fresh(60)
     bench.run(stem)
     busy = BusyClients(bench, [lambda: stem + fresh(1)] * 3, generate=30, steps_apart=20)
-    assert tokens_until_it_ends(bench, bench.add(fresh(350)), busy) <= 350 + 2 * 3 * 30
+    assert tokens_until_it_ends(bench, bench.add(fresh(350)), busy) <= 350 + (2 + 4) * 3 * 31
+
+
+def test_a_cold_prefill_gives_its_room_to_a_warm_turn_a_few_times_and_keeps_what_it_has_computed():
+    bench, stem = Bench(250, budget=16), fresh(60)
+    bench.run(stem)
+    cold = bench.add(fresh(920))
+    bench.step_until(lambda: bench.core.counters.computed_tokens > 150)
+    assert tokens_until_it_ends(bench, bench.add(stem + fresh(40))) <= 40 + 16
+    agent = BusyClients(bench, [lambda: stem + fresh(40)], generate=5)
+    assert tokens_until_it_ends(bench, cold, agent) <= 920 + 4 * 45

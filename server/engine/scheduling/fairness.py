@@ -11,6 +11,7 @@ from hotzone.server.engine.scheduling.sequence import Sequence
 
 _WARM_SHARE = 10
 """A turn is warm if one part in this many of its prompt is cached, and at least a block."""
+_MOST_DISPLACEMENTS = 4
 
 
 def warm_from(sequence: Sequence, block_size: int) -> int:
@@ -32,11 +33,18 @@ class FairQueue:
             return
         # Someone is in the middle of work with a warm turn, so it passes long cold prompts whatever its own size.
         for other in prefills:
-            is_cold = other.reused < warm_from(other, self._block_size) and not other.restore
-            is_ahead = self.due(other) <= sequence.virtual_finish
-            if is_cold and is_ahead and other.pending > self._token_budget and other.patience > 0:
+            if self.gives_way(other) and self.due(other) <= sequence.virtual_finish:
                 other.patience -= sequence.pending
                 sequence.virtual_finish = self.due(other) - 1
+
+    def gives_way(self, running: Sequence) -> bool:
+        """Whether it is a long cold prefill that warm turns may still pass."""
+        is_cold = running.reused < warm_from(running, self._block_size) and not running.restore
+        return is_cold and running.pending > self._token_budget and running.patience > 0
+
+    def displaced(self, sequence: Sequence) -> None:
+        """It stands still for a warm turn's whole reply, so that may happen only a few times."""
+        sequence.patience -= len(sequence.tokens) // _MOST_DISPLACEMENTS + 1
 
     def due(self, sequence: Sequence) -> float:
         """Others wait for a prefix that they share with it, so that part is due as soon as it would be by itself."""

@@ -48,6 +48,7 @@ class Scheduler(Generic[S]):
         return bool(self.waiting) and self._steps_until_next_try <= 0
 
     def add(self, sequence: S) -> None:
+        sequence.leads_group = all(other.group != sequence.group for other in self.waiting + self.running)
         self.waiting.append(sequence)
         self._steps_until_next_try = 0
 
@@ -192,22 +193,29 @@ class Scheduler(Generic[S]):
         return self._cache.resumable(sequence.tokens, sequence.reuse_limit, below=True)
 
     def _start_or_displace(self, sequence: S) -> bool:
-        """Groups that have more sequences running than this one's give up their youngest, if that makes room."""
+        """Others are preempted for it only if that makes room. What they have computed stays cached."""
         if self._start(sequence):
             return True
+        victims = self._surplus_choices(sequence)
+        if sequence.leads_group and not sequence.preempted and self._is_warm(sequence):
+            victims += [other for other in self.running[::-1] if self._queue.gives_way(other) and other not in victims]
+        if not self._would_fit(sequence, without=victims):
+            return False
+        for victim in victims:
+            self._queue.displaced(victim)
+            self._preempt(victim)
+            if self._start(sequence):
+                return True
+        return False
+
+    def _surplus_choices(self, sequence: S) -> list[S]:
+        """What groups have running beyond what this sequence's would have with it, the last of the largest first."""
         running, ranked = Counter[Hashable](), []
         for other in self.running:
             running[other.group] += 1
             ranked.append((other, running[other.group]))
         ranked.sort(key=lambda pair: pair[1])
-        surplus = [other for other, rank in ranked if rank > running[sequence.group] + 1]
-        if not self._would_fit(sequence, without=surplus):
-            return False
-        while surplus:
-            self._preempt(surplus.pop())
-            if self._start(sequence):
-                return True
-        return False
+        return [other for other, rank in reversed(ranked) if rank > running[sequence.group] + 1]
 
     def _would_fit(self, sequence: S, without: Collection[Sequence]) -> bool:
         """It is asked only of a sequence that does not fit as things are."""

@@ -13,6 +13,8 @@ class Sequence:
         self.tokens = tokens
         self.group = self if group is None else group
         """Sequences of one group, such as a request's `n` choices, have one share of the device between them."""
+        self.leads_group = True
+        """The later sequences of a group reuse its prompt, which does not make them warm turns."""
         self.computed = 0
         """How many of the leading tokens have their states written."""
         self.reused = 0
