@@ -71,7 +71,7 @@ def test_a_warm_turn_passes_a_cold_prompt_that_waits_for_room_but_not_for_ever()
     running, blocked = bench.add(fresh(240), generate=40), bench.add(fresh(380))
     assert tokens_until_it_ends(bench, bench.add(stem + fresh(8))) < 50
     assert not bench.has_ended(running)
-    # The running prompt is one of four and has its patience, 40 steps of decoding follow, and it is displaced four times.
+    # The running prompt is one of four and has its patience, 40 decoding steps follow, and then four displacements.
     fair = 5 * 240 + 40 * 16 + 380 + 4 * 150
     assert tokens_until_it_ends(bench, blocked, BusyClients(bench, [lambda: stem + fresh(30)] * 3)) < 1.15 * fair
 
