@@ -8,6 +8,7 @@ import threading
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
+from select import select
 from unittest.mock import Mock
 
 import httpx
@@ -138,8 +139,12 @@ def test_large_bodies_share_one_allowance_which_small_ones_do_not_need(steered, 
 
 def test_unfinished_uploads_count_towards_the_memory_for_bodies(steered, monkeypatch):
     monkeypatch.setattr(limits, "BODY_BYTES_OF_A_KEY", 9000)
-    with upload(steered.url, CHAT, b" " * 5000, length=9999):
-        eventually(lambda: steered.http.post(CHAT, json=HELLO | {"padding": "x" * 5000}).status_code == 429)
+    with (
+        upload(steered.url, CHAT, b" " * 5000, length=9999) as one,
+        upload(steered.url, CHAT, b" " * 5000, length=9999) as other,
+    ):
+        (refused, *_), _, _ = select([one, other], [], [], 60)
+        assert refused.recv(99).startswith(b"HTTP/1.1 429")
 
 
 def test_a_client_is_cut_off_only_when_it_has_read_nothing_since_the_last_look():
