@@ -6,6 +6,7 @@ import socket
 import sys
 import threading
 from contextlib import ExitStack
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from select import select
@@ -92,6 +93,24 @@ def test_a_client_that_leaves_stops_the_preparation_of_its_request(quick_engine)
                 assert httpx.post(url + CHAT, json=HELLO, timeout=60).is_success
             assert stopped.wait(60)
             began.clear(), stopped.clear()
+
+
+def calls_made(work):
+    """It stands for time, and is the same on every machine."""
+    calls = []
+    sys.setprofile(lambda *_: calls.append(1))
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return len(calls)
+
+
+def test_a_file_that_is_read_again_takes_linear_work_though_all_its_lines_and_numbers_are_alike():
+    def calls(lines):
+        return calls_made(partial(compress, agent_session(*[("cat -n a.py", "12\tpass\n" * lines)] * 2)))
+
+    assert calls(2000) < 4.2 * calls(500)
 
 
 def upload(url, path, body, length=None):
@@ -223,13 +242,7 @@ def test_gemmas_template_renders_the_same_text_in_linear_work(name, monkeypatch)
     template = ChatTemplate(byte_tokenizer(), real_template(name))
 
     def calls_in_rendering(exchanges):
-        conversation, calls = conversation_of(exchanges), []
-        sys.setprofile(lambda *_: calls.append(1))
-        try:
-            template.render(conversation, {})
-        finally:
-            sys.setprofile(None)
-        return len(calls)
+        return calls_made(partial(template.render, conversation_of(exchanges), {}))
 
     assert calls_in_rendering(200) < 4.2 * calls_in_rendering(50)
     ours = template.render(conversation_of(9), {})

@@ -81,7 +81,8 @@ class Subject:
 
     def has_moved(self, anchor: Line) -> bool:
         """Whether the anchor has another line number than it had above, or had none there."""
-        return anchor.number is not None and any(place.number != anchor.number for place in self._places[anchor.text])
+        places = self._places[anchor.text][:_MOST_PLACES]
+        return anchor.number is not None and any(place.number != anchor.number for place in places)
 
     def surviving(self, lines: list[Line]) -> set[int]:
         """The indices of lines that an edit meant to remove, and that are still there. The model has to see those."""
