@@ -102,5 +102,5 @@ def test_a_request_that_the_core_cannot_take_in_fails_alone():
 
 def test_a_question_that_its_asker_gives_up_on_leaves_the_engine_serving(quick_engine):
     for _ in range(20):
-        quick_engine.cached_tokens([1, 2, 3], Scope()).cancel()
-    assert quick_engine.cached_tokens([1, 2, 3], Scope()).result(timeout=60) == 0
+        quick_engine.cached_tokens([1, 2, 3], Scope("unused")).cancel()
+    assert quick_engine.cached_tokens([1, 2, 3], Scope("unused")).result(timeout=60) == 0
