@@ -1,4 +1,4 @@
-"""Speed of the families and formats that have no small real checkpoint: the figures of docs/models.md."""
+"""Speed of the families and formats that have no small real checkpoint: the figures of docs/measurements.md."""
 
 import argparse
 import asyncio
@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-import psutil
 import servers
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
@@ -74,7 +73,7 @@ async def quantised(options: argparse.Namespace, stack: ExitStack) -> None:
             f"At {context:,}", *(row(name, Speed.median(own)) for name, own in zip(peers, runs, strict=True)), sep="\n"
         )
     for name, server in peers.items():
-        resident = psutil.Process(server.process.pid).memory_info().rss - POOL
+        resident = server.memory - POOL
         config = read_config(folders[name])
         weights = Footprint.of(config).size(torch.bfloat16, config.scheme)
         print(f"{name}: {weights / 1e6:,.0f} MB of weights, {resident / 1e6:,.0f} MB resident beside the pool")
