@@ -12,13 +12,13 @@ from statistics import median
 
 import httpx
 import servers
+from workloads import CHAT
 
+from hotzone.server.api.limits import MAX_BODY_BYTES
 from hotzone.server.client import Remote
 from hotzone.server.engine.settings import DEFAULT_MODEL
 
-CHAT = "/v1/chat/completions"
 MEMORY_CAP = 3 * 10**9
-LARGEST_BODY = 64 * 2**20
 
 
 def fresh(length: int) -> list[int]:
@@ -115,7 +115,7 @@ async def compression(server: servers.Server, remote: Remote) -> bool:
 
 def largest_bodies() -> Iterator[tuple[str, dict]]:
     """For each way to be large: at the limit on bodies, and just under the limit on text."""
-    for size in (LARGEST_BODY - 1000, 19_900_000):
+    for size in (MAX_BODY_BYTES - 1000, 19_900_000):
         texts = {"words": "some words here " * (size // 16), "newlines": "\n" * (size // 2), "one word": "a" * size}
         texts |= {"markers": "<|end_of_text|>" * (size // 15), "CJK and an emoji": "月曜" * (size // 6 - 9) + "😀"}
         texts["words and an emoji"] = texts["words"] + "😀"
@@ -131,7 +131,7 @@ def largest_bodies() -> Iterator[tuple[str, dict]]:
         for name, result in results.items():
             for mode in ("cache", "token"):
                 yield f"{name} in {mode}, {size >> 20} MiB", tool_result(*result) | {"compression": mode}
-    count = LARGEST_BODY // 2 - 99
+    count = MAX_BODY_BYTES // 2 - 99
     for name, items in {"ids": [1] * count, "objects": [{}] * (count // 2), "a million ids": [1] * 1_900_000}.items():
         for field in ("prompt", "tokens", "messages", "input"):
             yield f"{name} in {field}", {field: items}

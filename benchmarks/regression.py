@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import json
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
@@ -11,14 +10,11 @@ from statistics import median
 
 import servers
 import workloads
-from peers import POOL, recorded_replies
+from peers import POOL, parse_workloads, script_sessions
 from steering import widened
 from workloads import Figure
 
 from hotzone.models.loading.hub import locate
-from hotzone.models.tokenizer import load_tokenizer
-from hotzone.server.chat.prompt.template import ChatTemplate
-from hotzone.server.measure.sessions import SAMPLE, read_sessions
 
 PARTS = ["speeds", "start", "sessions", "drafting", "int8"]
 
@@ -62,37 +58,18 @@ async def run(options: argparse.Namespace, scratch: Path) -> AsyncIterator[Figur
                 yield figure._replace(name=f"int8: {figure.name}")
 
     if "sessions" in options.parts:
-        sessions, tokenizer = [one for file in options.sessions for one in read_sessions(file)], load_tokenizer(model)
-        replies = recorded_replies(
-            sessions, ChatTemplate(tokenizer, options.template.read_text()), tokenizer.eos_token_id
-        )
-        (scripts := scratch / "replies.json").write_text(json.dumps(replies))
+        sessions, lengths, scripts = script_sessions(options, model, scratch)
         with ExitStack() as stack:
-            steered, lengths = pair(stack, "--chat-template", str(options.template), scripts=scripts), iter(replies)
-            prefill, whole = [0.0, 0.0], [0.0, 0.0]
-            for session, end in [(one, turn) for one in sessions for turn in one.turns()]:
-                body = {"messages": session.messages[:end], "tools": session.tools, "max_tokens": len(next(lengths))}
-                for side, server in enumerate(steered):
-                    with server.awake() as target:
-                        await target.model()
-                        timing, _ = await target.generate(workloads.CHAT, body | {"temperature": 0.7})
-                    prefill[side] += timing.first_token - timing.sent
-                    whole[side] += timing.last_token - timing.sent
-            yield Figure("Prefill of recorded sessions", "s", *prefill)
-            yield Figure("Whole recorded sessions", "s", *whole)
+            ours, theirs = pair(stack, "--chat-template", str(options.template), scripts=scripts)
+            prefill, whole = await workloads.play_sessions({"ours": ours, "theirs": theirs}, {}, sessions, lengths)
+            yield Figure("Prefill of recorded sessions", "s", **prefill)
+            yield Figure("Whole recorded sessions", "s", **whole)
 
 
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path, help="a checkout in which `make build/hotzone` has been run")
-    parser.add_argument("--template", type=Path, help="a chat template with tools; the sessions need one")
-    parser.add_argument("--sessions", type=Path, nargs="+", default=[SAMPLE])
-    parser.add_argument("--contexts", type=int, nargs="+", default=[512, 4096])
-    parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    options = parser.parse_args()
-    if "sessions" in options.parts and not options.template:
-        parser.error("the part 'sessions' needs --template")
+    options = parse_workloads(parser, PARTS, runs=5)
     with tempfile.TemporaryDirectory() as scratch:
         async for one in run(options, Path(scratch)):
             print(

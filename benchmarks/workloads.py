@@ -56,26 +56,36 @@ async def speeds(ours: Server, theirs: Server, context: int, runs: int) -> list[
     ]
 
 
-async def whole_sessions(
-    steered: Mapping[str, Server], free: Server, theirs: Server, sessions: list[Session], lengths: list[int]
-) -> list[Figure]:
-    """`steered` servers produce the recorded replies. The other two sample as many tokens at temperature 0.7."""
+async def play_sessions(
+    steered: Mapping[str, Server], free: Mapping[str, Server], sessions: list[Session], lengths: list[int]
+) -> tuple[dict[str, float], dict[str, float]]:
+    """By the server's name, the seconds of prefill and of the whole.
+
+    `steered` servers produce the recorded replies. `free` ones sample as many tokens at temperature 0.7.
+    """
     whole, prefill, remaining = defaultdict(float), defaultdict(float), iter(lengths)
     for session in sessions:
         tools = {"tools": session.tools} if session.tools else {}
         for end in session.turns():
             body = {"messages": session.messages[:end], "max_tokens": next(remaining), "temperature": 0.7, **tools}
-            for name, server in {**steered, "free": free, "vLLM": theirs}.items():
+            for name, server in {**steered, **free}.items():
                 # Told to make no calls, vLLM shows the tools to the model all the same, and streams without parsing.
-                extra = {"tool_choice": "none"} if tools and server is theirs else {}
+                extra = {"tool_choice": "none"} if tools and name == "vLLM" else {}
                 with server.awake() as target:
                     await target.model()
-                    timing, _ = await target.generate(CHAT, body | extra | {"ignore_eos": name not in steered})
-                    if name not in steered:  # untimed: it must not pay for a recorded reply that it did not write
+                    timing, _ = await target.generate(CHAT, body | extra | {"ignore_eos": name in free})
+                    if name in free:  # untimed: it must not pay for a recorded reply that it did not write
                         recorded = {"messages": session.messages[: end + 1], "add_generation_prompt": False}
                         await target.post(CHAT, body | extra | recorded | {"max_tokens": 1})
                 whole[name] += timing.last_token - timing.sent
                 prefill[name] += timing.first_token - timing.sent
+    return prefill, whole
+
+
+async def whole_sessions(
+    steered: Mapping[str, Server], free: Server, theirs: Server, sessions: list[Session], lengths: list[int]
+) -> list[Figure]:
+    prefill, whole = await play_sessions(steered, {"free": free, "vLLM": theirs}, sessions, lengths)
     return [
         Figure("Prefill of recorded sessions", "s", prefill["free"], prefill["vLLM"]),
         *(Figure(name, "s", whole[name], whole["vLLM"]) for name in steered),
