@@ -72,6 +72,14 @@ class Wire(BaseModel):
     def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler) -> Any:
         return _failing_fast(handler(source))
 
+    @classmethod
+    def checked(cls, value: object) -> Self:
+        """Raises ConversationError, which names the fields that are wrong."""
+        try:
+            return cls.model_validate(value)
+        except ValidationError as error:
+            raise ConversationError(describe(error.errors())) from None
+
 
 class Verbatim(Wire):
     """It also keeps the object as it came, with every field and in the client's order."""
@@ -206,10 +214,7 @@ def distinct_tools(definitions: Iterable[Tool]) -> tuple[Tool, ...]:
 
 
 def read_conversation(messages: object, tools: object = None) -> Conversation:
-    try:
-        return WireConversation.model_validate({"messages": messages, "tools": tools or None}).conversation()
-    except ValidationError as error:
-        raise ConversationError(describe(error.errors())) from None
+    return WireConversation.checked({"messages": messages, "tools": tools or None}).conversation()
 
 
 def describe(problems: Sequence[Mapping[str, Any]]) -> str:

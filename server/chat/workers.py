@@ -84,10 +84,8 @@ class Workers:
 
     def _wait_for_turn(self, abandoned: threading.Event) -> None:
         with self._moved:
-            if abandoned in self._line:
-                self._line.remove(abandoned)
+            self._leave_line(abandoned)
             self._line.append(abandoned)
-            self._moved.notify_all()
             self._moved.wait_for(lambda: self._line[0] is abandoned or abandoned.is_set())
 
     def _leave_line(self, abandoned: threading.Event) -> None:

@@ -3,16 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from hotzone.kernels.spans import LayerKind
 from hotzone.server.cache.hashing import Scope
 from hotzone.server.cache.occupancy import Occupancy
 from hotzone.server.engine.request import Output, Request, Sampling
 from hotzone.server.engine.scheduling.costs import Costs
-
-if TYPE_CHECKING:
-    pass
 
 
 class Add(NamedTuple):

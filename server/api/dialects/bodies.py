@@ -7,10 +7,10 @@ from typing import Any, get_args
 
 from fastapi import HTTPException, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from hotzone.compression.conversation import ConversationError, parse_json
-from hotzone.compression.openai_format import Wire, describe
+from hotzone.compression.openai_format import Wire
 from hotzone.server.cache.hashing import Scope
 from hotzone.server.engine.request import Sampling
 
@@ -33,10 +33,7 @@ class _TextRequest(Request):
 
     def _validated(self, text: str) -> Wire:
         """FastAPI takes a finished model as it is."""
-        try:
-            return self._model.model_validate(parse_json(text))
-        except ValidationError as error:
-            raise ConversationError(describe(error.errors())) from None
+        return self._model.checked(parse_json(text))
 
 
 class TextRoute(APIRoute):

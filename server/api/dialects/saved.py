@@ -2,24 +2,18 @@
 
 from typing import Any
 
-from pydantic import ValidationError
-
-from hotzone.compression.openai_format import describe
 from hotzone.server.api.dialects.anthropic_messages import MessagesBody
 from hotzone.server.api.dialects.chat_body import ChatBody
 from hotzone.server.api.dialects.openai_chat import ChatCompletionBody
 from hotzone.server.api.dialects.responses_request import ResponsesBody
 from hotzone.server.chat.types import ChatRequest
-from hotzone.server.engine.request import RequestError, Sampling
+from hotzone.server.engine.request import Sampling
 
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 
 
 def read_request(fields: dict[str, Any]) -> ChatRequest:
-    try:
-        return _dialect(fields).model_validate(fields).request(Sampling(), None)
-    except ValidationError as error:
-        raise RequestError(describe(error.errors())) from error
+    return _dialect(fields).checked(fields).request(Sampling(), None)
 
 
 def _dialect(fields: dict[str, Any]) -> type[ChatBody]:

@@ -15,12 +15,12 @@ from hotzone.server.cache.tiers import files
 from hotzone.server.cache.tiers.directory import FOLDERS, CacheDirectory, block_file_name
 from hotzone.server.cache.tiers.tier import Tier
 from hotzone.server.cache.transfers import Bytes
+from hotzone.server.logs import Complaints
 
 log = logging.getLogger("hotzone")
 
 _HEADER_BYTES = 4096
 _QUEUED_BYTES = 2**28  # Beyond this the disk is not keeping up, and blocks wait on the device.
-_SECONDS_BETWEEN_COMPLAINTS = 10
 
 
 class DiskTier(Tier):
@@ -38,7 +38,7 @@ class DiskTier(Tier):
         self._writes: deque[tuple[Future[bool], Block, Path, int]] = deque()
         """The worker's unchecked jobs, each with its block, its file and the bytes that it holds in memory."""
         self._queued_bytes = 0
-        self._next_complaint = 0.0
+        self._complaints = Complaints("Cannot write to the cache directory")
         stored = directory.adopt(kind, model)
         super().__init__(kind, max(len(stored), int(share * directory.room_for_blocks) // self._file_bytes))
         self.pool.on_forget = self._remove  # Even now, a block may be forgotten for a longer one that covers it.
@@ -89,9 +89,8 @@ class DiskTier(Tier):
                 files.write(file, fields, data)
             os.utime(file, (used_at, used_at))
         except OSError as error:
-            if data is not None and time.monotonic() > self._next_complaint:
-                self._next_complaint = time.monotonic() + _SECONDS_BETWEEN_COMPLAINTS
-                log.warning("Cannot write to the cache directory: %s", error)
+            if data is not None:
+                self._complaints.add(error)
             return data is None and os.path.exists(file)
         return True
 

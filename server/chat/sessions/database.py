@@ -15,6 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hotzone.server.logs import Complaints
+
 log = logging.getLogger("hotzone")
 
 QUOTA = 512 * 2**20
@@ -24,7 +26,6 @@ _ROW_BYTES = 150
 _MOST_EVICTED = 4
 """For each byte written, so that a limit which was lowered is reached gradually."""
 _SECONDS_BETWEEN_STAMPS = 60
-_SECONDS_BETWEEN_COMPLAINTS = 10
 
 # Every record has a row in `records`, and its values in the table for its type. These names are in users'
 # directories: a change needs a new file name and a migration.
@@ -86,7 +87,8 @@ class RecordDatabase:
         self._lock = threading.RLock()
         self._uses: dict[int, float] = {}
         """Times of use that are not yet written. A turn reads hundreds of records, and most will be read again soon."""
-        self._next_stamp = self._next_complaint = 0.0
+        self._next_stamp = 0.0
+        self._complaints = Complaints("Cannot use the records of earlier turns")
         try:
             self._connection = self._open(file)
         except (sqlite3.Error, OSError) as error:
@@ -125,6 +127,8 @@ class RecordDatabase:
 
     def existing(self, ids: Sequence[int]) -> set[int]:
         """It asks for one row, because sqlite3 lets go of the GIL for each, and may wait long to get it back."""
+        if not ids:
+            return set()
         rows = self.select(f"SELECT json_group_array(id) FROM records WHERE id IN {_IDS}", json.dumps(ids))
         return set(json.loads(rows[0][0])) if rows else set()
 
@@ -242,9 +246,7 @@ class RecordDatabase:
         with suppress(OSError):
             if self._discard_if_damaged(self._connection, error):
                 return
-        if time.monotonic() > self._next_complaint:
-            self._next_complaint = time.monotonic() + _SECONDS_BETWEEN_COMPLAINTS
-            log.warning("Cannot use the records of earlier turns: %s", error)
+        self._complaints.add(error)
 
 
 def _owner(api_key: str | None) -> str:

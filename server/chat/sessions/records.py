@@ -80,7 +80,7 @@ class Records:
         """Those of the names that have a record of this kind, from the last to the first."""
         for part in (names[-_USUAL_DISTANCE:], names[:-_USUAL_DISTANCE]):
             by_id = {self._id(kind, name): name for name in reversed(part)}
-            existing = self._database.existing(list(by_id)) if by_id else ()
+            existing = self._database.existing(list(by_id))
             yield from (name for id, name in by_id.items() if id in existing)
 
     def _put_chain(self, data: bytes) -> list[int]:
@@ -89,7 +89,7 @@ class Records:
         for end in range(_CHUNK_BYTES, len(data) + 1, _CHUNK_BYTES):
             hasher.update(data[end - _CHUNK_BYTES : end])
             ids.append(self._id("chunk", hasher.digest()))
-        existing = self._database.existing(ids) if ids else set()
+        existing = self._database.existing(ids)
         self._touch(existing)
         for index, (parent, id) in enumerate(zip([None, *ids], ids, strict=False)):
             if id not in existing:
@@ -170,7 +170,7 @@ class Records:
     def replies(self, names: Iterable[bytes]) -> dict[bytes, tuple[Generated, ...]]:
         """Those of the names that are replies of ours, each with its rounds."""
         by_id, found = {self._id("reply", name): name for name in names}, {}
-        existing = self._database.existing(list(by_id)) if by_id else set()
+        existing = self._database.existing(list(by_id))
         self._touch(existing)
         for id in existing:
             if not (rounds := self._memos.get("reply", id)):

@@ -140,7 +140,8 @@ class Scheduler(Generic[S]):
     def _admit(self) -> None:
         """Only warm turns pass a sequence that has found no room, and only until they are all that keeps it out."""
         blocked: S | None = None
-        for sequence, siblings in self._admission_order():
+        # First come, first served, except that every group gets one sequence in before any gets two.
+        for sequence, siblings in _by_siblings_ahead(self.waiting, behind=self.running):
             if blocked and (siblings or len(self.running) == self._max_running):
                 break
             if (blocked and not self._is_warm(sequence)) or self._waits_for_prefix(sequence):
@@ -158,18 +159,6 @@ class Scheduler(Generic[S]):
             self.waiting.remove(blocked)
             self.waiting.insert(0, blocked)
             self._steps_until_next_try = _STEPS_BETWEEN_TRIES
-
-    def _admission_order(self) -> list[tuple[S, int]]:
-        """First come, first served, except that every group gets one sequence in before any gets two.
-
-        Each sequence comes with the number of its siblings that are running or ahead of it.
-        """
-        siblings: Counter[Hashable] = Counter(sequence.group for sequence in self.running)
-        ranked = []
-        for sequence in self.waiting:
-            ranked.append((sequence, siblings[sequence.group]))
-            siblings[sequence.group] += 1
-        return sorted(ranked, key=lambda pair: pair[1])
 
     def _is_warm(self, sequence: S) -> bool:
         enough = warm_from(sequence, self._cache.block_size)
@@ -210,12 +199,8 @@ class Scheduler(Generic[S]):
 
     def _surplus_choices(self, sequence: S) -> list[S]:
         """What groups have running beyond what this sequence's would have with it, the last of the largest first."""
-        running, ranked = Counter[Hashable](), []
-        for other in self.running:
-            running[other.group] += 1
-            ranked.append((other, running[other.group]))
-        ranked.sort(key=lambda pair: pair[1])
-        return [other for other, rank in reversed(ranked) if rank > running[sequence.group] + 1]
+        own = sum(other.group == sequence.group for other in self.running)
+        return [other for other, siblings in reversed(_by_siblings_ahead(self.running)) if siblings > own]
 
     def _would_fit(self, sequence: S, without: Collection[Sequence]) -> bool:
         """It is asked only of a sequence that does not fit as things are."""
@@ -235,3 +220,13 @@ class Scheduler(Generic[S]):
         self.waiting.remove(sequence)
         self.running.append(sequence)
         return True
+
+
+def _by_siblings_ahead(sequences: list[S], behind: Collection[S] = ()) -> list[tuple[S, int]]:
+    """Each sequence with the number of its group that are ahead of it, fewest first. They all stand `behind` those."""
+    siblings: Counter[Hashable] = Counter(sequence.group for sequence in behind)
+    ranked = []
+    for sequence in sequences:
+        ranked.append((sequence, siblings[sequence.group]))
+        siblings[sequence.group] += 1
+    return sorted(ranked, key=lambda pair: pair[1])
