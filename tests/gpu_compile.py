@@ -20,7 +20,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 from hotzone.kernels.gpu import Card, GpuKernels
 from hotzone.kernels.parameters import DeltaShape
 from hotzone.kernels.quantized import Coding, Quantized
-from hotzone.server.gpu_check.kernels import Heads, attention, by_token, recurrence
+from hotzone.kernels.trials import Heads, attention, by_token, recurrence
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 DECODE, MIXED, SHARED = [(70, 1)], [(70, 1), (0, 120)], [(260, 1), (260, 1)]

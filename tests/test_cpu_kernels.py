@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from hotzone.kernels.cpu import CpuKernels
 from hotzone.kernels.parameters import DeltaShape
-from hotzone.server.gpu_check.kernels import TOLERANCE, Heads, attention, by_token, errors, recurrence
+from hotzone.kernels.trials import TOLERANCE, Heads, attention, by_token, errors, recurrence
 
 CPU = torch.device("cpu")
 SEQUENCES = st.lists(
@@ -55,7 +55,7 @@ def test_a_cpu_without_bf16_instructions_gets_float32_and_can_run_both():
     script = """
 import torch
 from hotzone.kernels.backend import select_kernels
-from hotzone.server.gpu_check.kernels import *
+from hotzone.kernels.trials import *
 
 assert select_kernels("cpu").dtype == torch.float32
 for dtype in ("float32", "bfloat16"):

@@ -16,6 +16,7 @@ from hotzone.compression.modes import Mode
 from hotzone.kernels.backend import select_kernels
 from hotzone.kernels.parameters import Rope
 from hotzone.kernels.spans import Span
+from hotzone.kernels.trials import Heads, attention_metadata
 from hotzone.server.cache.block_pool import BlockPool
 from hotzone.server.cache.hashing import Scope
 from hotzone.server.chat.service import Chat
@@ -23,7 +24,6 @@ from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import Request, Sampling
 from hotzone.server.engine.scheduling.costs import Costs
 from hotzone.server.engine.settings import EngineSettings
-from hotzone.server.gpu_check.kernels import Heads, attention_metadata
 from hotzone.server.testing.oracle import Oracle
 from support import (
     agent_session,

@@ -10,6 +10,7 @@ from triton import cdiv, next_power_of_2
 from hotzone.kernels.batch import AttentionMetadata, RecurrentMetadata
 from hotzone.kernels.gpu import delta, pointwise
 from hotzone.kernels.gpu.card import SMALLEST_DOT, Card, padded
+from hotzone.kernels.gpu.choice import Chooser
 from hotzone.kernels.gpu.linear import Matmul
 from hotzone.kernels.gpu.paged_attention import PagedAttention
 from hotzone.kernels.parameters import Activation, DeltaRule, GroupedLinear, Linear, Norm, Rope
@@ -23,10 +24,13 @@ class GpuKernels(Kernels):
     capturable = True
     chunk = 32
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, card: Card | None = None) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, card: Card | None = None, chooser: Chooser | None = None
+    ) -> None:
         super().__init__(device, dtype)
         self._card = card or Card.of(device)
-        self._attention = PagedAttention(self._card, dtype)
+        self.chooser = chooser or Chooser(device, dtype)
+        self._attention = PagedAttention(self._card, dtype, self.chooser)
 
     def tile_tokens(self, group: int, head_size: int) -> tuple[int, int]:
         return self._attention.tile_tokens(group, head_size)

@@ -9,6 +9,7 @@ from torch import Tensor
 from hotzone.kernels.batch import TILE_FIELDS, AttentionMetadata
 from hotzone.kernels.gpu import attention
 from hotzone.kernels.gpu.card import SMALLEST_DOT, Card, padded
+from hotzone.kernels.gpu.choice import Chooser
 from hotzone.kernels.spans import BLOCK_SIZE
 
 _MAX_PARTS = 64
@@ -24,8 +25,8 @@ class _Shape(NamedTuple):
 
 
 class PagedAttention:
-    def __init__(self, card: Card, dtype: torch.dtype) -> None:
-        self._card, self.dtype = card, dtype
+    def __init__(self, card: Card, dtype: torch.dtype, chooser: Chooser) -> None:
+        self._card, self.dtype, self._chooser = card, dtype, chooser
 
     def _shapes(self, group: int, head_size: int) -> tuple[_Shape, _Shape]:
         """For decode tiles and for prefill ones: the largest that shared memory and the registers hold."""

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hotzone.kernels import trials
 from hotzone.kernels.batch_builder import BatchBuilder
 from hotzone.kernels.parameters import DeltaShape
 from hotzone.kernels.spans import Span
+from hotzone.kernels.trials import TOLERANCE, Heads
 from hotzone.server.engine.loading import Loaded
 from hotzone.server.engine.request import Logprob, Request, Sampling
 from hotzone.server.engine.settings import EngineSettings
-from hotzone.server.gpu_check import kernels
-from hotzone.server.gpu_check.kernels import TOLERANCE, Heads
 from hotzone.server.gpu_check.rig import Rig
 from hotzone.server.testing.driver import generate_together
 from hotzone.server.testing.oracle import Oracle
@@ -37,10 +37,10 @@ def kernels_against_reference(rig: Rig, scratch: Path) -> Iterator[Check]:
     if rig.toy:
         batches = [[(70, 1)], [(0, 45), (260, 7), (260, 1)]]
         cases = [
-            (kernels.by_token, 144),
-            (kernels.attention, Heads(6, 2, 24, normed=True)),
-            (kernels.attention, Heads(2, 1, 16, window=70)),
-            (kernels.recurrence, DeltaShape(1, 2, 24, 40, 4)),
+            (trials.by_token, 144),
+            (trials.attention, Heads(6, 2, 24, normed=True)),
+            (trials.attention, Heads(2, 1, 16, window=70)),
+            (trials.recurrence, DeltaShape(1, 2, 24, 40, 4)),
         ]
     else:
         batches = [
@@ -51,10 +51,10 @@ def kernels_against_reference(rig: Rig, scratch: Path) -> Iterator[Check]:
         ]
         heads = [Heads(15, 5, 64), Heads(32, 32, 64), Heads(28, 4, 128), Heads(32, 8, 128, normed=True)]
         heads += [Heads(16, 2, 256, True), Heads(8, 4, 256, True, window=1024), Heads(8, 1, 512, True)]
-        cases = [(kernels.by_token, 960), (kernels.by_token, 4096), *((kernels.attention, one) for one in heads)]
-        cases += [(kernels.recurrence, DeltaShape(16, values, 128, 128, 4)) for values in (16, 48)]
+        cases = [(trials.by_token, 960), (trials.by_token, 4096), *((trials.attention, one) for one in heads)]
+        cases += [(trials.recurrence, DeltaShape(16, values, 128, 128, 4)) for values in (16, 48)]
     for results, shape in cases:
-        runs = [kernels.errors(results, rig.kernels(rig.half), shape, batch) for batch in batches]
+        runs = [trials.errors(results, rig.kernels(rig.half), shape, batch) for batch in batches]
         for name in runs[0]:
             yield Check(f"{name}, {shape}", max(run[name] for run in runs), TOLERANCE[rig.half])
 

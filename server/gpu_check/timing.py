@@ -15,13 +15,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig
 
 from hotzone.kernels.spans import BLOCK_SIZE, LayerKind, Span
+from hotzone.kernels.trials import Heads, attention_metadata
 from hotzone.models.families.parsing import read_config
 from hotzone.models.footprint import Footprint
 from hotzone.server.cache.hashing import Scope
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.request import Finish, Request, Sampling
 from hotzone.server.engine.settings import EngineSettings
-from hotzone.server.gpu_check.kernels import Heads, attention_metadata
 from hotzone.server.gpu_check.rig import Rig
 from hotzone.server.measure.speed import Speed, measure
 from hotzone.server.measure.targets import InProcess

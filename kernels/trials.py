@@ -54,14 +54,18 @@ class _Noise:
         return Quantized(coding, codes, self(*zeros.shape).float() / 100, zeros)
 
 
+def relative_error(ours: Tensor, expected: Tensor) -> float:
+    """The largest error, relative to the largest value. It is infinite for a NaN, or a result of the wrong shape."""
+    if ours.shape != expected.shape:
+        return torch.inf
+    return ((ours.float() - expected.float()).abs().max() / expected.abs().max()).nan_to_num(torch.inf).item()
+
+
 def errors(
     results: Callable[[Kernels, Shape, Sequences], dict[str, Tensor]], kernels: Kernels, shape: Shape, batch: Sequences
 ) -> dict[str, float]:
     ours, expected = (results(one, shape, batch) for one in (kernels, Kernels(kernels.device, kernels.dtype)))
-    return {
-        name: ((ours[name].float() - value.float()).abs().max() / value.abs().max()).nan_to_num(torch.inf).item()
-        for name, value in expected.items()
-    }
+    return {name: relative_error(ours[name], value) for name, value in expected.items()}
 
 
 def by_token(kernels: Kernels, width: int, sequences: Sequences) -> dict[str, Tensor]:
