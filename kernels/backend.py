@@ -1,9 +1,10 @@
 """Choose the device, the dtype and the kernels for them."""
 
-from importlib.util import find_spec
+import warnings
 
 import torch
 
+from hotzone.kernels import nvidia
 from hotzone.kernels.reference import Kernels
 
 _DTYPES = {
@@ -15,14 +16,17 @@ _DTYPES = {
 }
 
 
-def select_kernels(device_name: str = "auto", dtype_name: str = "auto") -> Kernels:
-    """Raises ValueError for a device or dtype that cannot be used."""
-    device = _device(device_name)
+def select_kernels(device_name: str = "auto", dtype_name: str = "auto", *, float16_is_safe: bool = True) -> Kernels:
+    """Raises ValueError, with one line for the user, for a device or dtype that cannot be used.
+
+    `float16_is_safe` is false for a model whose activations overflow in float16. Only `auto` heeds it.
+    """
+    device = select_device(device_name)
     if dtype_name != "auto" and dtype_name not in _DTYPES:
         raise ValueError(f"unknown dtype {dtype_name!r}; use auto, {', '.join(_DTYPES)}")
-    dtype = _DTYPES.get(dtype_name) or _best_dtype(device)
+    dtype = _DTYPES.get(dtype_name) or _best_dtype(device, float16_is_safe)
     # Back ends are imported on demand: each brings a compiler that the other machine may lack.
-    if device.type == "cuda" and find_spec("triton"):
+    if device.type == "cuda":
         from hotzone.kernels.gpu import GpuKernels
 
         return GpuKernels(device, dtype)
@@ -33,20 +37,33 @@ def select_kernels(device_name: str = "auto", dtype_name: str = "auto") -> Kerne
     return Kernels(device, dtype)
 
 
-def _device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        return torch.empty(1, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"cannot use device {name!r}: {str(error).splitlines()[0]}") from error
+def select_device(name: str = "auto") -> torch.device:
+    """Raises ValueError if the machine has an NVIDIA card that cannot be used, unless another device is named."""
+    with warnings.catch_warnings(action="ignore"):  # torch warns at length of what is said here in one line.
+        if name == "auto" or name.startswith("cuda"):
+            if not torch.cuda.is_available():
+                _refuse(nvidia.why_torch_sees_no_card())
+            if name == "auto":
+                name = "cuda" if torch.cuda.is_available() else "cpu"
+        try:
+            device = torch.empty(1, device=name).device
+        except (RuntimeError, AssertionError, ImportError) as error:
+            raise ValueError(f"cannot use device {name!r}: {str(error).splitlines()[0]}") from error
+        if device.type == "cuda":
+            _refuse(nvidia.why_kernels_cannot_run(device))
+    return device
 
 
-def _best_dtype(device: torch.device) -> torch.dtype:
+def _refuse(reason: str | None) -> None:
+    if reason:
+        raise ValueError(f"{reason}. To go without the card, give --device cpu")
+
+
+def _best_dtype(device: torch.device, float16_is_safe: bool) -> torch.dtype:
     if device.type == "cpu":
         from hotzone.kernels.cpu.intrinsics import HAS_BF16
 
         return torch.bfloat16 if HAS_BF16 else torch.float32
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
-        return torch.float16
+        return torch.float16 if float16_is_safe else torch.float32
     return torch.bfloat16

@@ -66,11 +66,25 @@ def test_the_start_says_what_is_served_and_what_to_try(server):
         (["--kv-cache-memory", "1KB"], "raise --kv-cache-memory"),
         (["--kv-cache-memory", "900TB"], "are free beside the weights"),
         (["--record", "/dev/null/x"], "cannot record to /dev/null/x"),
+        (["--gpu-memory-utilization", "90"], "such as 0.9, not 90"),
+        (["--gpu-memory-utilization", "0"], "above 0"),
+        (["--gpu-memory-utilization", "nan"], "above 0"),
+        (["--max-num-seqs", "9", "--max-num-batched-tokens", "8"], "cannot exceed"),
     ],
 )
-def test_too_little_memory_or_nowhere_to_record_gets_one_line(tiny_model, flags, cause):
+def test_flags_that_cannot_be_served_get_one_line(tiny_model, flags, cause):
     result = run("serve", tiny_model(), "--port", "0", *flags)
     assert result.exit_code == 1 and result.stderr.count("\n") == 1 and cause in result.stderr
+
+
+def test_vllms_flags_reach_the_engine(monkeypatch):
+    def refuse(settings):
+        raise ValueError(settings.graphs, settings.max_running, settings.token_budget, settings.gpu_memory_utilization)
+
+    monkeypatch.setattr("hotzone.server.engine.hosts.CoreProcess", refuse)
+    flags = "--enforce-eager --max-num-seqs 4 --max-num-batched-tokens 64 --gpu-memory-utilization 0.5"
+    assert "(False, 4, 64, 0.5)" in run("serve", "--port", "0", *flags.split()).stderr
+    assert "(True, None, None, None)" in run("serve", "--port", "0").stderr
 
 
 def test_a_gated_model_gets_one_line(monkeypatch):

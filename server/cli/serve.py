@@ -31,6 +31,23 @@ def serve(
     load_format: options.LoadFormat = "auto",
     max_model_len: options.MaxModelLen = None,
     kv_cache_memory: options.KvCacheMemory = None,
+    gpu_memory_utilization: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE",
+            help="The share of the card's memory to use, such as 0.9. By default, what is free. "
+            "--kv-cache-memory overrides it.",
+        ),
+    ] = None,
+    max_num_seqs: Annotated[
+        int | None, typer.Option(min=1, help="The most sequences in one step. By default, what suits the device.")
+    ] = None,
+    max_num_batched_tokens: Annotated[
+        int | None, typer.Option(min=1, help="The most tokens in one step. By default, what suits the device.")
+    ] = None,
+    enforce_eager: Annotated[
+        bool, typer.Option("--enforce-eager", help="Use no CUDA graphs: a quicker start, and slower steps.")
+    ] = False,
     quantization: options.Quantization = None,
     no_speculation: options.NoSpeculation = False,
     host_cache_memory: Annotated[
@@ -59,26 +76,30 @@ def serve(
     max_requests: Annotated[int, typer.Option(min=1, help="In progress at once. More get HTTP 429.")] = 256,
 ) -> None:
     """Serve a model over HTTP."""
-    settings = EngineSettings(
-        model,
-        device,
-        dtype,
-        load_format,
-        max_model_len,
-        kv_cache_memory,
-        quantization=quantization,
-        speculation=not no_speculation,
-        host_cache_memory=host_cache_memory,
-        cache_dir=cache_dir,
-        disk_cache_size=EngineSettings.disk_cache_size if disk_cache_size is None else disk_cache_size,
-        cache_ttl=cache_ttl,
-        progress=True,
-    )
     name = served_model_name or model
     log_to_stderr()
 
     with terminal.plain_errors(), ExitStack() as stack:
         # All that can be checked quickly is checked before the model is loaded.
+        settings = EngineSettings(
+            model,
+            device,
+            dtype,
+            load_format,
+            max_model_len,
+            kv_cache_memory,
+            quantization=quantization,
+            speculation=not no_speculation,
+            host_cache_memory=host_cache_memory,
+            cache_dir=cache_dir,
+            disk_cache_size=EngineSettings.disk_cache_size if disk_cache_size is None else disk_cache_size,
+            cache_ttl=cache_ttl,
+            token_budget=max_num_batched_tokens,
+            max_running=max_num_seqs,
+            graphs=not enforce_eager,
+            progress=True,
+            gpu_memory_utilization=gpu_memory_utilization,
+        )
         listener = stack.enter_context(_bind(host, port))
         if not all(key.strip() for key in api_key or ()):
             raise ValueError("an --api-key is empty")
@@ -88,6 +109,8 @@ def serve(
             )
         if disk_cache_size is not None and not cache_dir:
             raise ValueError("--disk-cache-size needs --cache-dir")
+        if max_num_seqs and max_num_batched_tokens and max_num_seqs > max_num_batched_tokens:
+            raise ValueError("--max-num-seqs cannot exceed --max-num-batched-tokens: a step gives each one a token")
 
         from hotzone.server.engine.hosts import CoreProcess
 

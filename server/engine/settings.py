@@ -26,12 +26,20 @@ class EngineSettings:
     cache_ttl: float | None = None
     """Seconds."""
     token_budget: int | None = None
-    """Tokens in one step. By default, what suits the device."""
+    """Tokens in one step: --max-num-batched-tokens. By default, what suits the device."""
     max_running: int | None = None
-    """Sequences in one step. By default, what suits the device."""
+    """Sequences in one step: --max-num-seqs. By default, what suits the device."""
     quantization: Literal["int8"] | None = None
     speculation: bool = True
     graphs: bool = True
+    """Whether steps on a GPU are replayed from CUDA graphs. --enforce-eager turns that off."""
     overlap: bool | None = None
     """Whether a step is launched before the last one's tokens have reached the host. By default, on a GPU."""
     progress: bool = False
+    gpu_memory_utilization: float | None = None
+    """The share of the card's total memory that this server may use. `kv_cache_memory` overrides it."""
+
+    def __post_init__(self) -> None:
+        share = self.gpu_memory_utilization
+        if share is not None and not 0 < share <= 1:
+            raise ValueError(f"--gpu-memory-utilization is a share above 0 and at most 1, such as 0.9, not {share:g}")
