@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,10 @@ from hotzone.kernels.spans import BLOCK_SIZE, LayerKind, Span, blocks_for
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 """Of the largest error, relative to the largest value."""
 
+_ROWS = 3
+
+Result: TypeAlias = Tensor | dict[str, Tensor]
+"""All that an operation returns or changes."""
 Shape = TypeVar("Shape")
 Sequences = Sequence[tuple[int, int]]
 """Each is (cached tokens, new tokens)."""
@@ -29,6 +33,26 @@ class Heads(NamedTuple):
     normed: bool = False
     """Then only half of each head is rotated, too."""
     window: int = 0
+
+
+class RopeShape(NamedTuple):
+    """Everything that the kernel for `rope_and_store` is compiled for."""
+
+    heads: int
+    kv_heads: int
+    size: int
+    width: int
+    stride: int
+    pairs: int
+    distance: int
+    normed: tuple[bool, bool, bool]
+    """Queries, keys and values."""
+
+    @classmethod
+    def of(cls, qkv: Tensor, rope: Rope, kv: Tensor) -> "RopeShape":
+        normed = rope.query_norm is not None, rope.key_norm is not None, rope.value_norm is not None
+        sizes = rope.heads, kv.shape[1], kv.shape[-1], qkv.shape[1], qkv.stride(0)
+        return cls(*sizes, rope.rotations.shape[1] // 2, rope.distance, normed)
 
 
 class _Noise:
@@ -54,9 +78,11 @@ class _Noise:
         return Quantized(coding, codes, self(*zeros.shape).float() / 100, zeros)
 
 
-def relative_error(ours: Tensor, expected: Tensor) -> float:
+def relative_error(ours: Result, expected: Result) -> float:
     """The largest error, relative to the largest value. It is infinite for a NaN, or a result of the wrong shape."""
-    if ours.shape != expected.shape:
+    if isinstance(ours, dict) and isinstance(expected, dict):
+        return max(relative_error(ours[name], part) for name, part in expected.items())
+    if isinstance(ours, dict) or isinstance(expected, dict) or ours.shape != expected.shape:
         return torch.inf
     return ((ours.float() - expected.float()).abs().max() / expected.abs().max()).nan_to_num(torch.inf).item()
 
@@ -149,3 +175,34 @@ def recurrence(kernels: Kernels, shape: DeltaShape, sequences: Sequences) -> dic
     x = noise(padded.tokens, shape.channels + shape.values + 2 * heads)
     out = kernels.delta_rule(x, rule, states, builder.batch(kernels.device, padded).recurrent)
     return {"delta_rule": out, "recurrent states": states}
+
+
+# The first start runs the trials below at the model's own shapes and strides, so they try the very binaries that
+# will serve. Each makes its weights first, because a kernel may read those before the kernel ahead of it has ended.
+
+
+def rms_norm(kernels: Kernels, size: int, adds_residual: bool) -> Result:
+    noise = _Noise(kernels)
+    norm, residual = noise.norm(size), noise(_ROWS, size).float()
+    return {"out": kernels.rms_norm(noise(_ROWS, size), norm, residual if adds_residual else None), "sum": residual}
+
+
+def gate(kernels: Kernels, size: int, strides: tuple[int, int], activation: Activation) -> Result:
+    noise = _Noise(kernels)
+    gates, x = ((4 * noise(_ROWS, stride))[:, :size] for stride in strides)
+    return kernels.gate(gates, x, activation)
+
+
+def rope_and_store(kernels: Kernels, shape: RopeShape) -> Result:
+    """The tokens cross from one block to another, and a padding token follows them."""
+    noise, span = _Noise(kernels), Span([0] * _ROWS, BLOCK_SIZE - 2, [2, 0])
+    norms = [noise.norm(shape.size) if normed else None for normed in shape.normed]
+    rope = Rope(shape.heads, noise(span.stop, 2 * shape.pairs).float(), shape.distance, *norms)
+    metadata = attention_metadata(kernels, Heads(shape.heads, shape.kv_heads, shape.size), [span], padded=True)
+    kv, qkv = noise(3, shape.kv_heads, 2, BLOCK_SIZE, shape.size), noise(len(metadata.slots), shape.stride)
+    return {"queries": kernels.rope_and_store(qkv[:, : shape.width], rope, kv, metadata), "kv": kv}
+
+
+def delta_rule(kernels: Kernels, shape: DeltaShape) -> Result:
+    """A decode span and a prefill one, which have kernels of their own."""
+    return recurrence(kernels, shape, [(5, 2), (5, 35)])

@@ -1,8 +1,10 @@
 """A kernel is used only once it has agreed with the reference, and a bad one costs no more than its own trial."""
 
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -116,3 +118,10 @@ def test_a_folder_that_cannot_be_written_costs_one_line(file, caplog):
     assert start(file, first=giving(RIGHT), second=giving(RIGHT)) == "first"
     (line,) = caplog.messages
     assert str(file) in line
+
+
+def test_the_fused_kernels_in_the_interpreter():
+    """They need a process of their own, because Triton decides on import whether it compiles or interprets."""
+    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("interpreted_fused_kernels.py")]
+    run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr

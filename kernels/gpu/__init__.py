@@ -1,28 +1,38 @@
 """GPU kernels, in Triton. Nothing here waits for the device, so a forward pass can be captured in a graph."""
 
-import math
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, partial
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
+from hotzone.kernels import trials
 from hotzone.kernels.batch import AttentionMetadata, RecurrentMetadata
-from hotzone.kernels.gpu import delta, pointwise
-from hotzone.kernels.gpu.card import SMALLEST_DOT, Card, padded
-from hotzone.kernels.gpu.choice import Chooser
+from hotzone.kernels.gpu.card import SMALLEST_DOT, Card
+from hotzone.kernels.gpu.choice import Chooser, NoUsableKernel
+from hotzone.kernels.gpu.fused import FusedKernels
 from hotzone.kernels.gpu.linear import Matmul
 from hotzone.kernels.gpu.paged_attention import PagedAttention
 from hotzone.kernels.parameters import Activation, DeltaRule, GroupedLinear, Linear, Norm, Rope
 from hotzone.kernels.quantized import Matrix, Quantized, joinable, joined
 from hotzone.kernels.reference import Kernels
-from hotzone.kernels.spans import BLOCK_SIZE
+from hotzone.kernels.trials import TOLERANCE
+
+log = logging.getLogger("hotzone")
+
+_LEEWAY = 3
+"""Times the usual tolerance. A fault gives errors far beyond it, and unlucky rounding must not cost the graphs."""
+_REFERENCE_WAITS = trials.rope_and_store, trials.delta_rule
+"""The operations whose reference waits for the device."""
 
 
 class GpuKernels(Kernels):
+    """Each operation is checked against the reference when it first meets a shape, which must be outside a graph."""
+
     stored_name = "GpuKernels"
     capturable = True
-    chunk = 32
+    chunk = FusedKernels.chunk
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, card: Card | None = None, chooser: Chooser | None = None
@@ -31,6 +41,7 @@ class GpuKernels(Kernels):
         self._card = card or Card.of(device)
         self.chooser = chooser or Chooser(device, dtype)
         self._attention = PagedAttention(self._card, dtype, self.chooser)
+        self._fused, self._checked = FusedKernels(device, dtype, self._card), cache(self._check)
 
     def tile_tokens(self, group: int, head_size: int) -> tuple[int, int]:
         return self._attention.tile_tokens(group, head_size)
@@ -49,65 +60,31 @@ class GpuKernels(Kernels):
         return super().grouped_linear(weights)
 
     def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        out = torch.empty_like(x)
-        rows, size = x.shape
-        warps = 8 if size > 2048 else 4 if size > 256 else 1
-        pointwise.rms_norm[rows,](out, x, residual, norm.weight, norm.eps, size, padded(size), num_warps=warps)
-        return out
+        return self._checked(trials.rms_norm, x.shape[1], residual is not None).rms_norm(x, norm, residual)
 
     def gate(self, gates: Tensor, x: Tensor, activation: Activation) -> Tensor:
-        out, (rows, size), columns = x.new_empty(x.shape), x.shape, 1024
-        pointwise.gate[rows, cdiv(size, columns)](
-            out, gates, x, gates.stride(0), x.stride(0), size, columns, int(activation)
-        )
-        return out
+        kernels = self._checked(trials.gate, x.shape[1], (gates.stride(0), x.stride(0)), activation)
+        return kernels.gate(gates, x, activation)
 
     def rope_and_store(self, qkv: Tensor, rope: Rope, kv: Tensor, metadata: AttentionMetadata) -> Tensor:
-        tokens, kv_heads, size = qkv.shape[0], kv.shape[1], kv.shape[-1]
-        queries, group = qkv.new_empty(tokens, rope.heads, size), rope.heads // kv_heads
-        pointwise.rope_and_store[tokens, kv_heads](
-            *(queries, qkv, rope.rotations, *(norm and norm.weight for norm in rope.norms)),
-            *(kv if qkv.shape[1] > rope.heads * size else None, metadata.positions, metadata.slots, rope.eps),
-            STRIDE=qkv.stride(0),
-            KV_HEADS=kv_heads,
-            GROUP=group,
-            GROUP_PADDED=next_power_of_2(group),
-            SIZE=size,
-            PADDED=padded(size),
-            PAIRS=rope.rotations.shape[1] // 2,
-            DISTANCE=rope.distance,
-            BLOCK_SIZE=BLOCK_SIZE,
-            num_warps=1 if group * size <= 1024 else 4,
-        )
-        return queries
+        kernels = self._checked(trials.rope_and_store, trials.RopeShape.of(qkv, rope, kv))
+        return kernels.rope_and_store(qkv, rope, kv, metadata)
 
     def delta_rule(self, x: Tensor, rule: DeltaRule, states: Tensor, metadata: RecurrentMetadata) -> Tensor:
-        shape, *parameters = rule
-        out, heads = x.new_empty(len(x), shape.values), shape.value_heads
-        keys, values = padded(shape.key_size), padded(shape.value_size)
-        sizes, columns = {"SHAPE": tuple(shape), "KEY_PADDED": keys}, min(32, values)
-        programs = heads, cdiv(shape.value_size, columns)
-        shares = {"COLUMNS": columns, "SHARE": next_power_of_2(cdiv(shape.channels, math.prod(programs)))}
-        if decode_runs := len(metadata.runs) - metadata.prefill_runs:
-            delta.step[decode_runs, *programs](
-                out, x, *parameters, states, metadata.runs, metadata.chunks, metadata.prefill_runs, **sizes, **shares
-            )
-        if metadata.prefill_runs:
-            count, sizes = metadata.prefill_chunks * heads, sizes | {"VALUE_PADDED": values, "CHUNK": self.chunk}
-            prepared = (
-                x.new_empty(count, 3, self.chunk, keys),
-                states.new_empty(count, self.chunk, values),
-                x.new_empty(count, self.chunk, self.chunk),
-                states.new_empty(count),
-            )
-            precision = "ieee" if x.dtype == torch.float32 else "tf32"
-            delta.prepare[metadata.prefill_chunks, heads](
-                *prepared, x, *parameters, states, metadata.chunks, PRECISION=precision, num_warps=8, **sizes
-            )
-            delta.scan[metadata.prefill_runs, *programs](
-                out, *prepared, x, states, metadata.runs, metadata.chunks, num_stages=2, **sizes, **shares
-            )
-        return out
+        return self._checked(trials.delta_rule, rule.shape).delta_rule(x, rule, states, metadata)
+
+    def _check(self, trial: Callable[..., trials.Result], *shape: Hashable) -> Kernels:
+        """Whose kernel to use for an operation of this shape: ours if it passes its trial, or else the reference."""
+        name, reference = f"{trial.__name__}({', '.join(map(repr, shape))})", Kernels(self.device, self.dtype)
+        candidates = {"fused": lambda: partial(trial, self._fused, *shape)}
+        try:
+            self.chooser.choose(name, candidates, partial(trial, reference, *shape), _LEEWAY * TOLERANCE[self.dtype])
+        except NoUsableKernel:
+            waits = trial in _REFERENCE_WAITS
+            self.capturable &= not waits
+            log.warning("Plain torch will do %s, which is slower%s", name, " and rules out CUDA graphs" * waits)
+            return reference
+        return self._fused
 
     def attention(
         self, queries: Tensor, kv: Tensor, metadata: AttentionMetadata, scale: float, window: int = 0

@@ -16,13 +16,12 @@ from typing import Any, TypeAlias
 
 import torch
 import triton
-from torch import Tensor
 
-from hotzone.kernels.trials import TOLERANCE, relative_error
+from hotzone.kernels.trials import TOLERANCE, Result, relative_error
 
 log = logging.getLogger("hotzone")
 
-Trial: TypeAlias = Callable[[], Tensor]
+Trial: TypeAlias = Callable[[], Result]
 """Runs a kernel once. It may be called many times, and only its first result is checked."""
 Candidate: TypeAlias = Callable[[], Trial]
 """Builds the inputs of a trial."""
@@ -105,7 +104,7 @@ class Chooser:
         return verdicts
 
     def _try(
-        self, name: str, candidate: str, candidates: Mapping[str, Candidate], *, expected: Tensor, tolerance: float
+        self, name: str, candidate: str, candidates: Mapping[str, Candidate], *, expected: Result, tolerance: float
     ) -> Verdict:
         self._synchronize()  # An earlier kernel's crash must not be blamed on this one.
         note = self._notes.of(name).get(candidate)

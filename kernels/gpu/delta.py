@@ -4,12 +4,15 @@ Decode spans go through `step`, a token at a time. Prefill ones go a chunk at a 
 chunks at once, what does not depend on the state, and `scan` then carries the state through them.
 
 A state's columns never meet, so a program takes COLUMNS of them. SHAPE is a `DeltaShape`.
+
+A batch for a graph is padded with runs and chunks that are all zeros. Their programs do nothing.
 """
 
 import triton
 import triton.language as tl
 
 from hotzone.kernels import batch
+from hotzone.kernels.gpu.card import await_inputs
 
 CHUNK_FIELDS, RUN_FIELDS = tl.constexpr(batch.CHUNK_FIELDS), tl.constexpr(batch.RUN_FIELDS)
 
@@ -118,7 +121,7 @@ def _save(
             tl.store(history + row * CHANNELS + channels, inputs, channels < CHANNELS)
 
 
-@triton.jit(do_not_specialize=["first_run"])
+@triton.jit(do_not_specialize=["first_run"], do_not_specialize_on_alignment=["runs", "chunks"])
 def step(
     out: tl.tensor,
     x: tl.tensor,
@@ -133,8 +136,10 @@ def step(
     KEY_PADDED: tl.constexpr,
     COLUMNS: tl.constexpr,
     SHARE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """The grid is (decode runs, value heads, tiles of columns)."""
+    await_inputs(EARLY)
     run = runs + (first_run + tl.program_id(0)) * RUN_FIELDS
     first, count = chunks + tl.load(run) * CHUNK_FIELDS, tl.load(run + 1)
     if count > 0:
@@ -159,7 +164,7 @@ def step(
             _save(state, span, states, chunk, dimensions, columns, SHAPE, SHARE)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["chunks"])
 def prepare(
     probes: tl.tensor,
     writes: tl.tensor,
@@ -176,9 +181,13 @@ def prepare(
     VALUE_PADDED: tl.constexpr,
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """The grid is (prefill chunks, value heads). What it leaves for each is explained by its use in `scan`."""
+    await_inputs(EARLY)
     chunk, own = chunks + tl.program_id(0) * CHUNK_FIELDS, tl.program_id(0).to(tl.int64) * SHAPE[1] + tl.program_id(1)
+    if tl.load(chunk + 1) == 0:
+        return
     rows, others = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     dimensions, columns = tl.arange(0, KEY_PADDED)[None, :], tl.arange(0, VALUE_PADDED)[None, :]
     span, rule, used = _span(x, states, chunk, SHAPE), (convolution, rates, step_biases), rows < tl.load(chunk + 1)
@@ -207,7 +216,7 @@ def prepare(
     tl.store(decays + own, tl.exp(total))
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["runs", "chunks"])
 def scan(
     out: tl.tensor,
     probes: tl.tensor,
@@ -224,14 +233,18 @@ def scan(
     CHUNK: tl.constexpr,
     COLUMNS: tl.constexpr,
     SHARE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """The grid is (prefill runs, value heads, tiles of columns)."""
+    await_inputs(EARLY)
     run, head = runs + tl.program_id(0) * RUN_FIELDS, tl.program_id(1)
-    first, rows = tl.load(run), tl.arange(0, CHUNK)[:, None]
+    first, count, rows = tl.load(run), tl.load(run + 1), tl.arange(0, CHUNK)[:, None]
+    if count == 0:
+        return
     dimensions, columns = tl.arange(0, KEY_PADDED), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     span = _span(x, states, chunks + first * CHUNK_FIELDS, SHAPE)
     state = _resume(states, chunks + first * CHUNK_FIELDS, dimensions, columns, SHAPE)
-    for number in range(first, first + tl.load(run + 1)):
+    for number in range(first, first + count):
         chunk, own = chunks + number * CHUNK_FIELDS, tl.cast(number, tl.int64) * SHAPE[1] + head
         cells, row = probes + (3 * own * CHUNK + rows) * KEY_PADDED + dimensions[None, :], own * CHUNK + rows
         before = state.to(probes.dtype.element_ty)
