@@ -9,7 +9,7 @@ from test_against_transformers import agreed, load_model
 
 from hotzone.kernels.spans import LayerKind
 from hotzone.server.cache.hashing import Scope
-from hotzone.server.engine.execution import block_mover, pool_sizes
+from hotzone.server.engine.execution import host_slots, pool_sizes
 from hotzone.server.engine.request import EngineError, Request, RequestError, Sampling
 from hotzone.server.engine.scheduling.costs import Costs
 from hotzone.server.testing.driver import run_together
@@ -85,7 +85,7 @@ def test_host_memory_that_cannot_be_had_costs_only_a_miss(tiny_model, monkeypatc
         raise MemoryError("cannot allocate")
 
     loaded, oracle = load_model(tiny_model(), kv_cache_memory=6 * 2**15, host_cache_memory=2**22), Oracle(tiny_model())
-    monkeypatch.setattr(block_mover, "on_huge_pages", no_memory)
+    monkeypatch.setattr(host_slots, "on_huge_pages", no_memory)
     replies = [agreed(loaded, oracle, random_tokens(350, seed))[0] for seed in (0, 1, 0)]
     assert replies[-1].finish.reused_tokens == 0
     assert caplog.text.count("cannot allocate") == 1 and "step failed" not in caplog.text

@@ -1,6 +1,6 @@
 """The movements of states that come before a step's forward pass, as plain data for the model runner."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from hotzone.kernels.spans import LayerKind
 
 Bytes: TypeAlias = NDArray[np.uint8]
+PendingBytes: TypeAlias = Callable[[], Bytes]
+"""Waits until a block's bytes have left the device, so it is for the disk's worker to call."""
 
 
 class Offload(NamedTuple):
@@ -40,12 +42,15 @@ class Load(NamedTuple):
 
 
 class Transfers(NamedTuple):
-    """They are made in this order. Every copy's source is read before any copy's target is written."""
+    """They are made in this order. Every copy's source is read before any copy's target is written.
+
+    Loads may run beside the step's forward pass, so only a later step may use their targets.
+    """
 
     offloads: Sequence[Offload] = ()
     copies: Sequence[Copy] = ()
     loads: Sequence[Load] = ()
 
 
-Offloaded: TypeAlias = Mapping[Offload, Bytes | None]
+Offloaded: TypeAlias = Mapping[Offload, PendingBytes | None]
 """The offloads that succeeded, each with its bytes if it had no host slot."""

@@ -14,7 +14,7 @@ from hotzone.server.cache.hashing import Scope
 from hotzone.server.cache.tiers import files
 from hotzone.server.cache.tiers.directory import FOLDERS, CacheDirectory, block_file_name
 from hotzone.server.cache.tiers.tier import Tier
-from hotzone.server.cache.transfers import Bytes
+from hotzone.server.cache.transfers import Bytes, PendingBytes
 from hotzone.server.logs import Complaints
 
 log = logging.getLogger("hotzone")
@@ -71,7 +71,7 @@ class DiskTier(Tier):
             self.pool.evict()
         return self.pool.available > 0 and self._directory.make_room(self._file_bytes)
 
-    def _used(self, block: Block, data: Bytes | None) -> None:
+    def _used(self, block: Block, data: PendingBytes | None) -> None:
         file, size = self._file(block), 0 if data is None else self._file_bytes
         owner = json.dumps(block.api_key)
         fields = {"model": self._model, "owner": owner, "parent": block.parent.hex(), "tokens": block.tokens.hex()}
@@ -80,13 +80,13 @@ class DiskTier(Tier):
         self._writes.append((write, block, file, size))
         self._queued_bytes += size
 
-    def _write(self, file: Path, fields: dict[str, str], data: Bytes | None, used_at: float) -> bool:
+    def _write(self, file: Path, fields: dict[str, str], data: PendingBytes | None, used_at: float) -> bool:
         """Runs on the worker, and returns whether the file is there."""
         try:
             if data is not None:
                 if not file.parent.is_dir():
                     self._directory.make()
-                files.write(file, fields, data)
+                files.write(file, fields, data())
             os.utime(file, (used_at, used_at))
         except OSError as error:
             if data is not None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from hotzone.kernels.spans import LayerKind
 from hotzone.server.cache.block_pool import EXPENDABLE, Block, BlockPool
 from hotzone.server.cache.hashing import TOKEN_BYTES
-from hotzone.server.cache.transfers import Bytes, Offload, Offloaded
+from hotzone.server.cache.transfers import Bytes, Offload, Offloaded, PendingBytes
 
 
 class _Arrival(NamedTuple):
@@ -54,7 +54,7 @@ class Tier(ABC):
     def _host_slot(self, block: Block) -> int | None:
         return None
 
-    def _used(self, block: Block, data: Bytes | None) -> None:  # noqa: B027
+    def _used(self, block: Block, data: PendingBytes | None) -> None:  # noqa: B027
         """The block was used just now. It comes with `data` if it is new and has no host slot."""
 
     def timed(self, seconds: float) -> None:
