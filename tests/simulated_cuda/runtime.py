@@ -4,13 +4,17 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
-from simulated_cuda.cards import Card
+from hotzone.kernels import nvidia
+from hotzone.kernels.gpu import choice
+from simulated_cuda.cards import MIB, Card
 from simulated_cuda.device import Device, Fault
 from simulated_cuda.launches import simulated_triton
 from simulated_cuda.operators import Operators
@@ -20,8 +24,13 @@ from simulated_cuda.streams import Event, Graph, Stream
 
 
 @contextmanager
-def simulate(card: Card, *, values: bool, side_streams_first: bool = False) -> Iterator[Device]:
-    """It covers this thread, and those that are started inside it. Its faults are raised together when it ends."""
+def simulate(
+    card: Card, *, values: bool, side_streams_first: bool = False, cache_home: Path | None = None
+) -> Iterator[Device]:
+    """It covers this thread, and those that are started inside it. Its faults are raised together when it ends.
+
+    Simulations with the same `cache_home` are starts on one machine, which remember their choices of kernels.
+    """
     device = Device(card, values=values, side_streams_first=side_streams_first)
     run_thread = threading.Thread.run
 
@@ -35,6 +44,7 @@ def simulate(card: Card, *, values: bool, side_streams_first: bool = False) -> I
         stack.enter_context(patch.multiple(torch.cuda, **_stream_functions(device)))
         stack.enter_context(patch.object(torch.version, "cuda", "13.0"))
         stack.enter_context(patch.object(torch, "Generator", _AnyGenerator))
+        stack.enter_context(_fresh_machine(cache_home))
         stack.enter_context(patch.object(threading.Thread, "run", run_simulated))
         for part in simulated_triton(device), engine_rules(device), Placement(device), Operators(device):
             stack.enter_context(part)
@@ -45,6 +55,18 @@ def simulate(card: Card, *, values: bool, side_streams_first: bool = False) -> I
             # Whatever else has gone wrong is most likely a consequence.
             if device.faults:
                 raise Fault("\n".join(dict.fromkeys(map(str, device.faults)))) from device.faults[0]
+
+
+@contextmanager
+def _fresh_machine(cache_home: Path | None) -> Iterator[None]:
+    choice.capture_stream.cache_clear()
+    with (
+        TemporaryDirectory() as empty,
+        patch.dict("os.environ", XDG_CACHE_HOME=str(cache_home or empty)),
+        patch.object(nvidia, "_triton_cannot_build", _always(None)),
+        patch.object(choice, "_TIMED_RUNS", 2),  # Every run takes the same simulated time.
+    ):
+        yield
 
 
 class _AnyGenerator(torch.Generator):
@@ -64,6 +86,7 @@ def _card_functions(card: Card) -> dict[str, Any]:
         multi_processor_count=card.multiprocessors,
         shared_memory_per_block_optin=card.shared_memory,
         total_memory=card.memory,
+        L2_cache_size=4 * MIB,
     )
     answers = {
         "is_available": True,
@@ -154,5 +177,6 @@ def _stream_functions(device: Device) -> dict[str, Any]:
         "default_stream": _always(device.default_stream),
         "is_current_stream_capturing": lambda: bool(device.thread.stream.graph),
         "synchronize": synchronize,
+        "get_sync_debug_mode": lambda: 2 * device.raises_at_waits,
         "set_sync_debug_mode": lambda mode: setattr(device, "raises_at_waits", mode in ("error", 2)),
     }

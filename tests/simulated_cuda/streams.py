@@ -7,7 +7,7 @@ once instead, and overtakes whatever it forgot to wait for.
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -81,20 +81,22 @@ class Stream:
         if self.graph:
             self.graph.add(work)
             return
-        if work.uploads is not None and not is_arriving(work.uploads):
+        if not self._device.values:  # No order can then be wrong, and a freed block can be wiped at once.
+            with plain_torch() if work.run else nullcontext():
+                self._run(work)
+            work = work._replace(run=None)
+        elif work.uploads is not None and not is_arriving(work.uploads):
             work = work._replace(run=partial(self._upload_unchanged, work, _bytes(work.uploads)))
-        self._queue.append(work)
-        self.queued += 1
+        with self._device.lock:
+            self._queue.append(work)
+            self.queued += 1
         self.seconds += work.seconds
         if work.name:
             self._last_operation = self.queued
         if (target := work.downloads) is not None:
             arrival = self.record_event(), target.data_ptr(), target.data_ptr() + target.nbytes
             vars(target.untyped_storage()).setdefault("downloads", []).append(arrival)
-        # Without values no order can be wrong, and a freed block can be wiped at once.
-        if not self._device.values:
-            self._run(self._queue.popleft())
-        elif self._device.side_streams_first and self is not self._device.default_stream:
+        if self._device.side_streams_first and self is not self._device.default_stream:
             self.run_until(self.queued)
 
     def run_until(self, count: int) -> None:
@@ -131,8 +133,7 @@ class Stream:
             raise self._device.fault("a capture waits for work from outside it")
         else:
             self.seconds = max(self.seconds, event.seconds)
-            with plain_torch():
-                self.submit(Work("", partial(event.stream.run_until, event.count)))
+            self.submit(Work("", partial(event.stream.run_until, event.count) if self._device.values else None))
 
     def wait_stream(self, stream: "Stream") -> None:
         self.wait_event(stream.record_event())
