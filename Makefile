@@ -34,9 +34,12 @@ pi-task: $(VENV)/.dev
 	$(BIN)/python -c "from hotzone.models.loading.hub import locate; from hotzone.server.engine.settings import DEFAULT_MODEL; locate(DEFAULT_MODEL, weights=True)"
 	HF_HUB_OFFLINE=1 unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/python benchmarks/pi_task.py $(ARGS)'
 
-# Installs nothing, so that it runs without a network: it takes $(VENV) if there is one, else $(PYTHON) as it is.
+# It takes $(VENV) or $(PYTHON) if either has the libraries, and then needs no network. Otherwise it installs them.
+READY_PYTHON = $(firstword $(foreach python,$(wildcard $(BIN)/python) $(PYTHON),\
+	$(shell $(python) server/gpu_check/libraries.py 2>/dev/null && echo $(python))))
 gpu-check: build/hotzone
-	PYTHONPATH=build:$$PYTHONPATH $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m hotzone.server.gpu_check $(ARGS)
+	$(if $(READY_PYTHON),,$(MAKE) $(VENV)/.runtime && $(BIN)/pip install --quiet 'triton>=3.6')
+	PYTHONPATH=build$${PYTHONPATH:+:$$PYTHONPATH} $(or $(READY_PYTHON),$(BIN)/python) -m hotzone.server.gpu_check $(ARGS)
 
 # The four source folders under their import name, for tools that cannot follow setuptools' mapping.
 build/hotzone:

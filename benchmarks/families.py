@@ -18,7 +18,7 @@ from hotzone.models.families.parsing import read_config
 from hotzone.models.footprint import Footprint
 from hotzone.models.loading.hub import locate
 from hotzone.models.tokenizer import byte_tokenizer
-from hotzone.server.gpu_check.timing import SHAPES
+from hotzone.server.gpu_check.shapes import SHAPES
 from hotzone.server.measure.speed import Speed, measure
 
 TOKENS, STREAMS, POOL = 32, 8, 2 * 10**9

@@ -1,6 +1,7 @@
 """The GPU path, as far as it can be run without a card."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -12,25 +13,23 @@ pytest.importorskip("triton")
 ROOT = Path(__file__).parent.parent
 
 
-def test_gpu_check_passes_in_the_interpreter_without_a_web_framework():
-    script = """
-import runpy, sys
-sys.modules.update(fastapi=None, starlette=None, uvicorn=None, pydantic=None, prometheus_client=None, llguidance=None)
-sys.argv[1:] = ["--toy", "--family", "qwen3_5_moe_text", "--family", "gemma4_text"]
-runpy.run_module("hotzone.server.gpu_check")
-"""
-    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+def test_gpu_check_passes_in_the_interpreter_without_a_web_framework(tmp_path):
+    absent = dict.fromkeys(["fastapi", "starlette", "uvicorn", "pydantic", "prometheus_client", "llguidance"])
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update({absent})")
+    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    arguments = f"ARGS=--toy --minutes 60 --report {tmp_path / 'report.json'}"
+    command = ["make", "gpu-check", f"PYTHON={sys.executable}", f"VENV={tmp_path / 'venv'}", arguments]
+    run = subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
-    for check in (
-        "attention",
-        "delta_rule",
-        "experts",
-        "against transformers",
-        "graphs against eager",
-        "against the allocator",
-    ):
-        assert re.search(f"^ok .*{check}", run.stdout, re.MULTILINE)
-    assert "of bandwidth" in run.stdout and "sample session on toy, cache" in run.stdout
+    assert not (tmp_path / "venv").exists()
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["status"] == "passed", run.stdout
+    assert all(step["checks"] or step["figures"] for name, step in report["steps"].items() if name != "card")
+    assert {"kernels", "family", "overlap", "sampling", "tiers", "bf16", "transformers"} <= {
+        name.partition("/")[0] for name in report["steps"]
+    }
+    assert all(choice["chosen"] for choice in report["kernels"]["kernels/by-token"].values())
+    assert "of bandwidth" in run.stdout and "of matmul" in run.stdout
 
 
 def test_every_kernel_compiles_for_real_cards():
