@@ -115,7 +115,8 @@ def _timings(toy: bool) -> list[Step]:
         "streams": timing.streams,
     }
     # The long ones come last and in order of length, so that each goes on from the tokens that the last has cached.
-    whole = brief | {
+    whole: dict[str, Callable[..., Iterable[Finding]]] = {
+        **brief,
         "batch": timing.batch,
         "prefill-beside-stream": timing.prefill_beside_stream,
         "sample-session": timing.sample_session,

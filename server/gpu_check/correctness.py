@@ -132,6 +132,9 @@ class _NoThirdRepeat(Matcher):
     def accept(self, token: int) -> None:
         self._reply.append(token)
 
+    def undo(self, tokens: int) -> None:
+        del self._reply[len(self._reply) - tokens :]
+
     @staticmethod
     def breaches(reply: Sequence[int]) -> int:
         return sum(token % 3 == 0 or list(reply[max(0, n - 2) : n]) == [token] * 2 for n, token in enumerate(reply))

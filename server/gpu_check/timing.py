@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count, pairwise
 from pathlib import Path
 from statistics import median
@@ -225,9 +226,10 @@ def attention(rig: Rig) -> Iterator[Figure]:
         return rig.seconds(lambda: kernels.attention(queries[: len(span.tokens)], kv, metadata, heads.size**-0.5))
 
     flat = queries.transpose(0, 1)[None].contiguous()
+    unpaged = partial(functional.scaled_dot_product_attention, flat, flat, flat, is_causal=True)
     prefills = {
         "paged": seconds(Span([0] * new, 0, blocks[: blocks_for(new)])),
-        "torch's, unpaged": rig.seconds(lambda: functional.scaled_dot_product_attention(*[flat] * 3, is_causal=True)),
+        "torch's, unpaged": rig.seconds(unpaged),
     }
     for name, taken in prefills.items():
         share = 2 * queries.numel() * new / taken / rig.machine.matmul
