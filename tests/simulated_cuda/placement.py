@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from simulated_cuda.device import Device, allocation_of, is_pinned
 from simulated_cuda.memory import untouched
 from simulated_cuda.operators import tensors_in
-from simulated_cuda.streams import Stream, is_arriving, plain_torch
+from simulated_cuda.streams import is_arriving, plain_torch
 
 CUDA = torch.device("cuda", 0)
 
@@ -35,7 +35,6 @@ class Placement(TorchFunctionMode):
             Tensor.new_tensor: lambda like, data, dtype=None: self._new_tensor(like, data, dtype or like.dtype),
             Tensor.pin_memory: lambda tensor: tensor if is_pinned(tensor) else self._pinned_copy(tensor),
             Tensor.is_pinned: is_pinned,
-            Tensor.record_stream: self._record_stream,
             Tensor.tolist: self._tolist,
             Tensor.numpy: self._numpy,
             Tensor.__array__: lambda tensor, dtype=None: self._numpy(tensor).__array__(dtype),
@@ -101,9 +100,6 @@ class Placement(TorchFunctionMode):
         if allocation_of(tensor):
             raise self._device.fault("only the host's memory can be pinned")
         return pinned_empty(tensor.shape, tensor.dtype).copy_(tensor)
-
-    def _record_stream(self, tensor: Tensor, stream: Stream) -> None:
-        allocation_of(tensor).other_streams.append(stream)
 
     def _tolist(self, tensor: Tensor) -> Any:
         if allocation_of(tensor):

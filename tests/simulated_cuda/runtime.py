@@ -15,7 +15,7 @@ import torch
 from hotzone.kernels import nvidia
 from hotzone.kernels.gpu import choice
 from simulated_cuda.cards import MIB, Card
-from simulated_cuda.device import Device, Fault
+from simulated_cuda.device import Device, Fault, allocation_of
 from simulated_cuda.launches import simulated_triton
 from simulated_cuda.operators import Operators
 from simulated_cuda.placement import Placement
@@ -44,6 +44,7 @@ def simulate(
         stack.enter_context(patch.multiple(torch.cuda, **_stream_functions(device)))
         stack.enter_context(patch.object(torch.version, "cuda", "13.0"))
         stack.enter_context(patch.object(torch, "Generator", _AnyGenerator))
+        stack.enter_context(patch.object(torch.Tensor, "record_stream", _record_stream))
         stack.enter_context(_fresh_machine(cache_home))
         stack.enter_context(patch.object(threading.Thread, "run", run_simulated))
         for part in simulated_triton(device), engine_rules(device), Placement(device), Operators(device):
@@ -74,6 +75,10 @@ class _AnyGenerator(torch.Generator):
         return super().__new__(cls)
 
 
+def _record_stream(tensor: torch.Tensor, stream: Stream) -> None:
+    allocation_of(tensor).other_streams.append(stream)
+
+
 def _always(answer: object) -> Callable[..., Any]:
     return lambda *args, **kwargs: answer
 
@@ -90,6 +95,7 @@ def _card_functions(card: Card) -> dict[str, Any]:
     )
     answers = {
         "is_available": True,
+        "is_initialized": True,
         "init": None,
         "device_count": 1,
         "current_device": 0,
