@@ -84,7 +84,8 @@ def relative_error(ours: Result, expected: Result) -> float:
         return max(relative_error(ours[name], part) for name, part in expected.items())
     if isinstance(ours, dict) or isinstance(expected, dict) or ours.shape != expected.shape:
         return torch.inf
-    return ((ours.float() - expected.float()).abs().max() / expected.abs().max()).nan_to_num(torch.inf).item()
+    error, largest = (ours.float() - expected.float()).abs().max(), expected.abs().max()
+    return (error / largest).nan_to_num(torch.inf).item() if error else 0.0
 
 
 def errors(

@@ -10,6 +10,8 @@ import pytest
 import torch
 
 pytest.importorskip("triton")
+from simulated_cuda import CARDS, simulate
+
 from hotzone.kernels.gpu.choice import Chooser, NoUsableKernel
 
 RIGHT = torch.arange(4.0)
@@ -77,6 +79,7 @@ def killed(file):
 def test_a_kernel_that_ends_the_process_twice_is_never_tried_again(file):
     script = f"""
 import os, pathlib, torch
+from simulated_cuda import CARDS, simulate
 from hotzone.kernels.gpu.choice import Chooser
 chooser = Chooser(torch.device("cpu"), torch.float32, pathlib.Path({str(file)!r}))
 chooser.choose("sum of 4", {{"first": lambda: os._exit(7)}}, lambda: torch.ones(4))
@@ -118,6 +121,32 @@ def test_a_folder_that_cannot_be_written_costs_one_line(file, caplog):
     assert start(file, first=giving(RIGHT), second=giving(RIGHT)) == "first"
     (line,) = caplog.messages
     assert str(file) in line
+
+
+def test_on_a_card_the_fastest_that_a_graph_can_hold_wins_and_leaves_no_memory_behind(tmp_path, monkeypatch):
+    def summing(size, waits=False):
+        def candidate():
+            x = torch.full([size], 1 / size, device="cuda")
+            return lambda: x.new_full([], x.sum().item()) if waits else x.sum()
+
+        return candidate
+
+    def choose(dtype=torch.float32, **candidates):
+        return Chooser(torch.device("cuda", 0), dtype).choose("sum", candidates, lambda: torch.ones([], device="cuda"))
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with simulate(CARDS[12], values=True):
+        assert choose(waits=summing(1, waits=True), slow=summing(2**20), fast=summing(2**10)) == "fast"
+        assert torch.cuda.memory_allocated() == 0
+        assert choose(waits=UNTRIED, slow=UNTRIED, fast=UNTRIED) == "fast"
+        assert choose(torch.float16, slow=summing(1), fast=summing(2**20)) == "slow"
+
+
+def test_a_first_use_inside_a_capture_is_an_error(file):
+    with simulate(CARDS[12], values=True), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        chooser = Chooser(torch.device("cuda", 0), torch.float32, file)
+        with pytest.raises(RuntimeError, match="while a graph was being recorded"):
+            chooser.choose("sum", {"only": UNTRIED}, UNTRIED)
 
 
 def test_the_fused_kernels_in_the_interpreter():
