@@ -67,6 +67,15 @@ def test_steps_give_what_they_would_on_one_stream_and_the_host_never_waits(
         assert files and mover.load([Load(FULL, 0, 0)]) > 0
 
 
+def test_a_step_may_offload_more_than_staging_holds(monkeypatch):
+    monkeypatch.setattr(copy_stream, "_MOST_STAGED_BLOCKS", 2)
+    with simulate(CARDS[12], values=True):
+        pool, mover = started()
+        files = mover.offload([Offload(FULL, block, None, BLOCK_SIZE) for block in range(5)]).values()
+        assert values(pool.fill_(-1)) == [-1]  # The compute stream runs as far ahead of the copies as it may.
+        assert [values(torch.from_numpy(file()).view(torch.float32)) for file in files] == [[0], [1], [2], [3], [4]]
+
+
 def test_a_step_does_not_wait_for_its_own_copies():
     with simulate(CARDS[12], values=True):
         pool, mover = started()

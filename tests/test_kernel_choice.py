@@ -76,10 +76,9 @@ def killed(file):
     file.write_text(left[0])
 
 
-def test_a_kernel_that_ends_the_process_twice_is_never_tried_again(file):
+def test_a_kernel_that_ends_the_process_twice_is_left_out_of_many_starts_but_not_for_good(file):
     script = f"""
 import os, pathlib, torch
-from simulated_cuda import CARDS, simulate
 from hotzone.kernels.gpu.choice import Chooser
 chooser = Chooser(torch.device("cpu"), torch.float32, pathlib.Path({str(file)!r}))
 chooser.choose("sum of 4", {{"first": lambda: os._exit(7)}}, lambda: torch.ones(4))
@@ -87,13 +86,19 @@ chooser.choose("sum of 4", {{"first": lambda: os._exit(7)}}, lambda: torch.ones(
     assert subprocess.run([sys.executable, "-c", script]).returncode == 7
     assert start(file, first=UNTRIED, second=giving(RIGHT)) == "second"
     killed(file)
-    for _ in range(2):
+    for _ in range(50):
         assert start(file, first=UNTRIED, second=UNTRIED) == "second"
+    assert start(file, first=giving(RIGHT), second=UNTRIED) == "first"
 
 
 def test_a_good_kernel_comes_back_after_the_process_was_killed_from_outside(file):
     killed(file)
     assert [start(file, first=giving(RIGHT), second=giving(RIGHT)) for _ in range(2)] == ["second", "first"]
+
+
+def test_one_killed_start_does_not_cost_the_only_kernel_that_works(file):
+    killed(file)
+    assert start(file, first=giving(RIGHT), second=giving(-RIGHT)) == "first"
 
 
 def test_a_kernel_that_loses_the_context_stops_one_start(file, monkeypatch):

@@ -27,12 +27,13 @@ Candidate: TypeAlias = Callable[[], Trial]
 """Builds the inputs of a trial."""
 Verdict: TypeAlias = float | str
 """The seconds that a right kernel took (0 if it was not timed), or why a kernel cannot be used."""
+Note: TypeAlias = Verdict | int
+"""What is remembered of a kernel: its verdict, or for how many more starts it is left out."""
 
-# A kernel that takes the process down leaves no verdict, so one is written before its trial. But the process may
-# also have been killed from outside, so the kernel sits out one start, and is banned only if that happens again.
-_STOPPED_ONCE = "an earlier start ended during its trial"
-_SECOND_CHANCE = "it will be tried again"
-_STOPPED_TWICE = "two earlier starts ended during its trial"
+# A kernel that takes the process down leaves no verdict, so a note is written before its trial. But Ctrl-C kills the
+# engine's process too. So the kernel is left out of one start, or of many if it happens again, and never for good.
+_FIRST_PAUSE, _LATER_PAUSE = 1, 50
+_PAUSED = "an earlier start ended during its trial, so it is left out for now (delete {} to try it again)"
 _LOST_CONTEXT = "it crashed the GPU at an earlier start"
 
 _TIMED_RUNS = 20
@@ -81,12 +82,14 @@ class Chooser:
         noted, expected = self._notes.of(name), functools.cache(expected)
         verdicts: dict[str, Verdict] = {}
         lasting: dict[str, Verdict] = {}
-        for candidate in sorted(candidates, key=lambda one: noted.get(one) == _STOPPED_ONCE):
+        # One whose pause ends with this start comes last, and is tried after all if nothing else works.
+        for candidate in sorted(candidates, key=lambda one: noted.get(one) == 1):
             note = noted.get(candidate)
-            if note == _STOPPED_ONCE and _times(verdicts):
-                verdicts[candidate], lasting[candidate] = note, _SECOND_CHANCE
-            elif note is not None and note not in (_STOPPED_ONCE, _SECOND_CHANCE):
+            if isinstance(note, float | str):
                 verdicts[candidate] = note
+            elif note and (note > 1 or _times(verdicts)):
+                verdicts[candidate] = _PAUSED.format(self._notes.file)
+                self._notes.write(name, {candidate: note - 1})
             else:
                 try:
                     with _progress(f"Trying kernels on this GPU, only this once: {name}, {candidate}"):
@@ -108,7 +111,7 @@ class Chooser:
     ) -> Verdict:
         self._synchronize()  # An earlier kernel's crash must not be blamed on this one.
         note = self._notes.of(name).get(candidate)
-        self._notes.write(name, {candidate: _STOPPED_TWICE if note else _STOPPED_ONCE})
+        self._notes.write(name, {candidate: _FIRST_PAUSE if note is None else _LATER_PAUSE})
         try:
             trial = candidates[candidate]()
             if (error := relative_error(trial(), expected)) > tolerance:
@@ -210,41 +213,41 @@ def _cache_file(device: torch.device, dtype: torch.dtype) -> Path:
 
 
 class _Notes:
-    """Verdicts by operation and candidate, in a JSON file. If that cannot be used, they last for one start."""
+    """Notes by operation and candidate, in a JSON file. If that cannot be used, they last for one start."""
 
     def __init__(self, file: Path | None) -> None:
-        self._file, self._has_warned = file, False
-        self._verdicts: dict[str, dict[str, Verdict]] = {}
+        self.file, self._has_warned = file, False
+        self._notes: dict[str, dict[str, Note]] = {}
 
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Servers that start together take turns, or one would mistake another's running trial for a crash."""
         with ExitStack() as stack:
-            if self._file:
+            if self.file:
                 with suppress(OSError):
-                    self._file.parent.mkdir(parents=True, exist_ok=True)
-                    fcntl.flock(stack.enter_context(self._file.with_suffix(".lock").open("a")), fcntl.LOCK_EX)
+                    self.file.parent.mkdir(parents=True, exist_ok=True)
+                    fcntl.flock(stack.enter_context(self.file.with_suffix(".lock").open("a")), fcntl.LOCK_EX)
                 with suppress(OSError, ValueError, AttributeError):
-                    self._verdicts = {
-                        name: {one: verdict for one, verdict in verdicts.items() if isinstance(verdict, float | str)}
-                        for name, verdicts in json.loads(self._file.read_bytes()).items()
+                    self._notes = {
+                        name: {one: note for one, note in notes.items() if isinstance(note, float | str | int)}
+                        for name, notes in json.loads(self.file.read_bytes()).items()
                     }
             yield
 
-    def of(self, name: str) -> dict[str, Verdict]:
-        return self._verdicts.get(name, {})
+    def of(self, name: str) -> dict[str, Note]:
+        return self._notes.get(name, {})
 
-    def write(self, name: str, changes: Mapping[str, Verdict | None]) -> None:
-        """None removes a candidate's verdict."""
+    def write(self, name: str, changes: Mapping[str, Note | None]) -> None:
+        """None removes a candidate's note."""
         changed = {**self.of(name), **changes}
-        self._verdicts[name] = {one: verdict for one, verdict in changed.items() if verdict is not None}
-        if not self._file:
+        self._notes[name] = {one: note for one, note in changed.items() if note is not None}
+        if not self.file:
             return
         try:
-            draft = self._file.with_suffix(".draft")
-            draft.write_text(json.dumps(self._verdicts, indent=1))
-            draft.replace(self._file)
+            draft = self.file.with_suffix(".draft")
+            draft.write_text(json.dumps(self._notes, indent=1))
+            draft.replace(self.file)
         except OSError as error:
             if not self._has_warned:
-                log.warning("Kernels are tried at each start, because %s cannot be written: %s", self._file, error)
+                log.warning("Kernels are tried at each start, because %s cannot be written: %s", self.file, error)
             self._has_warned = True
