@@ -20,6 +20,8 @@ from simulated_cuda.streams import Event, Stream, Work, plain_torch
 Restricted = Literal["wait", "compile", "run out of memory"]
 
 _LAUNCH_SECONDS = 3e-6
+_DISTINCT_STREAMS = 32
+"""torch hands out so many in turn."""
 _POISON = 0x7FFF
 """Repeated, it is NaN in every kind of float, and far out of range as an index."""
 _MOST_POISONED = 64 * MIB
@@ -114,15 +116,16 @@ class Device:
         self.compiled: list[str] = []
         """The name of a Triton kernel, for each time that it would have been compiled."""
         self.steps: list[Step] = []
-        self.faults: list[Fault] = []
+        self.faults: list[str] = []
         self.raises_at_waits = False
         """What `torch.cuda.set_sync_debug_mode` sets."""
         self._dead: deque[_Freed] = deque()
+        self._blas_workspaces: dict[int, Tensor] = {}
 
     def fault(self, message: str, site: str | None = None) -> Fault:
         """It is noted too, because the engine catches what a step raises."""
-        self.faults.append(Fault(f"{message}, at {site or call_site()}"))
-        return self.faults[-1]
+        self.faults.append(f"{message}, at {site or call_site()}")
+        return Fault(self.faults[-1])
 
     @contextmanager
     def forbidding(self, *actions: Restricted, when: str) -> Iterator[None]:
@@ -165,6 +168,12 @@ class Device:
         storage.allocation = Allocation(block, size, stream, self._dead)
         self._poison(block, stream)
         return torch.empty(0, dtype=dtype).set_(storage, 0, shape, strides)
+
+    def prepare_blas(self) -> None:
+        """cuBLAS gets a workspace for each stream that it runs on, and keeps it."""
+        number = self.thread.stream.cuda_stream % _DISTINCT_STREAMS
+        if number not in self._blas_workspaces:
+            self._blas_workspaces[number] = self.empty([self.card.blas_workspace], [1], torch.uint8)
 
     def take_back(self) -> None:
         """Free the blocks of dead tensors. Their own stream may write to them at once, so it does."""

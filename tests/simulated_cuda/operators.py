@@ -94,11 +94,11 @@ class Operators(TorchDispatchMode):
             self._device.wait("an index from the host")
 
     def _queue(self, func: OpOverload, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
-        device, stream = self._device, self._device.thread.stream
+        device = self._device
         if device.values and not torch._C._dispatch_has_computed_kernel_for_dispatch_key(func.name(), "CPU"):
             raise NotImplementedError(f"{func} exists only for CUDA, so it cannot be simulated with values")
-        if func.overloadpacket in _PRODUCTS and stream.blas_workspace is None:
-            stream.blas_workspace = device.empty([device.card.blas_workspace], [1], torch.uint8)
+        if func.overloadpacket in _PRODUCTS:
+            device.prepare_blas()
         generator = kwargs.get("generator")
         kwargs = {name: value for name, value in kwargs.items() if name != "generator" or not value} | (
             {"generator": None} if generator else {}

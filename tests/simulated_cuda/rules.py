@@ -28,7 +28,8 @@ def engine_rules(device: Device) -> Iterator[None]:
     def strict_launch(runner: ModelRunner, plan: StepPlan) -> PendingStep:
         stream, device.operations = device.thread.stream, []
         device.steps.append(Step(plan, device.operations, overlapped=stream.is_computing))
-        with device.forbidding("wait", when="while a step is launched"):
+        is_warm = any(core.runner is runner for core in warm)  # Before that, kernels are still being tried.
+        with device.forbidding("wait", when="while a step is launched") if is_warm else nullcontext():
             return launch(runner, plan)
 
     with (

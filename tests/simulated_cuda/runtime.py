@@ -45,6 +45,7 @@ def simulate(
         stack.enter_context(patch.object(torch.version, "cuda", "13.0"))
         stack.enter_context(patch.object(torch, "Generator", _AnyGenerator))
         stack.enter_context(patch.object(torch.Tensor, "record_stream", _record_stream))
+        stack.enter_context(patch.object(torch.UntypedStorage, "resize_", _resize))
         stack.enter_context(_fresh_machine(cache_home))
         stack.enter_context(patch.object(threading.Thread, "run", run_simulated))
         for part in simulated_triton(device), engine_rules(device), Placement(device), Operators(device):
@@ -55,7 +56,7 @@ def simulate(
         finally:
             # Whatever else has gone wrong is most likely a consequence.
             if device.faults:
-                raise Fault("\n".join(dict.fromkeys(map(str, device.faults)))) from device.faults[0]
+                raise Fault("\n".join(dict.fromkeys(device.faults)))
 
 
 @contextmanager
@@ -77,6 +78,13 @@ class _AnyGenerator(torch.Generator):
 
 def _record_stream(tensor: torch.Tensor, stream: Stream) -> None:
     allocation_of(tensor).other_streams.append(stream)
+
+
+def _resize(storage: torch.UntypedStorage, size: int) -> object:
+    """The device's memory can be given back in this way, but not resized."""
+    if size or not vars(storage).pop("allocation", None):
+        return torch._C.StorageBase.resize_(storage, size)
+    return storage
 
 
 def _always(answer: object) -> Callable[..., Any]:

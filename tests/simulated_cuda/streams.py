@@ -57,7 +57,6 @@ class Stream:
         simulated.streams.append(self)
         self.graph: Graph | None = None
         """The one that is capturing this stream's work."""
-        self.blas_workspace: Tensor | None = None
         self.queued = self.done = self._last_operation = 0
         self.seconds = 0.0
         """The simulated time at which all that is queued will be done."""
@@ -110,7 +109,7 @@ class Stream:
             if work.run:
                 work.run()
         except Exception as error:
-            if error in self._device.faults:
+            if str(error) in self._device.faults:
                 raise
             raise self._device.fault(f"{work.name} failed on the device with {error!r}", work.site) from error
 
