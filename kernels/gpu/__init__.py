@@ -9,13 +9,13 @@ from torch import Tensor
 
 from hotzone.kernels import trials
 from hotzone.kernels.batch import AttentionMetadata, RecurrentMetadata
-from hotzone.kernels.gpu.card import SMALLEST_DOT, Card
+from hotzone.kernels.gpu.card import Card
 from hotzone.kernels.gpu.choice import Chooser, NoUsableKernel
 from hotzone.kernels.gpu.fused import FusedKernels
-from hotzone.kernels.gpu.linear import Matmul
+from hotzone.kernels.gpu.linear import Matmuls
 from hotzone.kernels.gpu.paged_attention import PagedAttention
 from hotzone.kernels.parameters import Activation, DeltaRule, GroupedLinear, Linear, Norm, Rope
-from hotzone.kernels.quantized import Matrix, Quantized, joinable, joined
+from hotzone.kernels.quantized import Matrix, Quantized
 from hotzone.kernels.reference import Kernels
 from hotzone.kernels.trials import TOLERANCE
 
@@ -41,22 +41,22 @@ class GpuKernels(Kernels):
         self._card = card or Card.of(device)
         self.chooser = chooser or Chooser(device, dtype)
         self._attention = PagedAttention(self._card, dtype, self.chooser)
+        self._matmuls = Matmuls(self._card, self.chooser, Kernels(device, dtype))
         self._fused, self._checked = FusedKernels(device, dtype, self._card), cache(self._check)
 
     def tile_tokens(self, group: int, head_size: int) -> tuple[int, int]:
         return self._attention.tile_tokens(group, head_size)
 
+    def _plain_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        return self._matmuls.linear(weight, bias) or super()._plain_linear(weight, bias)
+
     def _quantized_linear(self, weight: Quantized, bias: Tensor | None) -> Linear:
-        if weight.group % SMALLEST_DOT:
-            return super()._quantized_linear(weight, bias)
-        return Matmul(weight, bias, 1)
+        return self._matmuls.linear(weight, bias) or super()._quantized_linear(weight, bias)
 
     def grouped_linear(self, weights: Sequence[Matrix]) -> GroupedLinear:
-        first = weights[0]
-        is_regular = isinstance(first, Tensor) or (first.order is None and first.group % SMALLEST_DOT == 0)
-        if is_regular and all(joinable(first, weight) for weight in weights):
-            return Matmul(joined(weights), None, len(weights))
-        self.capturable = False  # the host has to see which experts were chosen
+        if grouped := self._matmuls.grouped(weights):
+            return grouped
+        self.capturable = False  # The host has to see which experts were chosen.
         return super().grouped_linear(weights)
 
     def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
