@@ -1,6 +1,7 @@
 """Runs steps in worker processes, so that a crash, a hang or a lost CUDA context costs one step and no more."""
 
 import faulthandler
+import gc
 import math
 import multiprocessing
 import os
@@ -17,17 +18,17 @@ import psutil
 import torch
 
 from hotzone.server.gpu_check.report import Report, anonymised
-from hotzone.server.gpu_check.rig import Machine, Rig
+from hotzone.server.gpu_check.rig import Rig
 from hotzone.server.gpu_check.step import Check, Choices, Finding, Outcome, Skipped, Step
 from hotzone.server.sizes import GIB, format_size
 
 _HOST_MEMORY, _CARD_MEMORY = 3 * GIB, 3 * GIB // 4
 """What a worker takes before it loads anything: its libraries, and its CUDA context."""
 _LEAKED_MEMORY = GIB // 2
-_CHECKS_SHARE = 0.4
-"""Of the time limit. After it no check starts until the timings are done."""
-_LEAST_PATIENCE = 200
-"""Seconds without a finding, after which a step has hung. A long time limit allows more."""
+_CHECKS_START_BY, _CHECKS_END_BY = 0.35, 0.55
+"""Shares of the time limit. The checks that have not started by then get whatever time the timings leave."""
+_LEAST_PATIENCE, _PATIENCE_SHARE = 120, 0.25
+"""A step has hung if it shows no sign of life for this many seconds, and for this share of the time limit."""
 _OUT_OF_TIME = "the time limit was reached: raise --minutes, or choose steps with --only"
 _NO_CARD = "the card cannot be used"
 
@@ -50,10 +51,11 @@ def run_in_workers(steps: Sequence[Step], report: Report, *, toy: bool, deadline
     """The first step examines the card. Checks then run several at once, as they mostly compile, and timings alone."""
     first, *others = steps
     checks, timings = ([step for step in others if step.is_timing == wanted] for wanted in (False, True))
-    seconds = deadline - time.monotonic()
+    now = time.monotonic()
+    seconds = deadline - now
     width = max(1, min(len(checks), _cores(), psutil.virtual_memory().available // _HOST_MEMORY))
     with tempfile.TemporaryDirectory() as scratch:
-        patience = max(_LEAST_PATIENCE, _CHECKS_SHARE * seconds)
+        patience = max(_LEAST_PATIENCE, _PATIENCE_SHARE * seconds)
         pool = WorkerPool(report, partial(Worker, toy, Path(scratch)), deadline=deadline, patience=patience)
         try:
             pool.resize(width)  # The others import their libraries during the first step.
@@ -61,9 +63,9 @@ def run_in_workers(steps: Sequence[Step], report: Report, *, toy: bool, deadline
             if report.machine:
                 width = max(1, min(width, report.machine.free // (_CARD_MEMORY + 2 * GIB)))
                 pool.resize(width)
-                last_start = deadline - (1 - _CHECKS_SHARE) * seconds if timings else deadline
-                late = pool.run(checks, width=width, last_start=last_start)
-                pool.resize(1)
+                start_by, end_by = (now + share * seconds for share in (_CHECKS_START_BY, _CHECKS_END_BY))
+                late = pool.run(checks, width=width, start_by=start_by, end_by=end_by) if timings else checks
+                pool.resize(1 if timings else width)
                 pool.run(timings, width=1)
                 pool.run(late, width=width)
         finally:
@@ -93,6 +95,12 @@ class Worker:
         theirs.close()
         self.last_heard = time.monotonic()
 
+    def is_silent_for(self, seconds: float) -> bool:
+        """Compiling can take minutes and find nothing, but it notes each kernel's verdict in a file as it goes."""
+        if time.monotonic() - self.last_heard < seconds:
+            return False
+        return all(time.time() - file.stat().st_mtime >= seconds for file in self._log.parent.glob("*/*.json"))
+
     def stop(self) -> str:
         """Returns the end of its log, to which SIGTERM adds where each thread was."""
         self.process.terminate()
@@ -121,18 +129,20 @@ class WorkerPool:
         self._busy, self._idle = {}, self._idle[:size]
         self._idle += [self._spawn() for _ in range(size - len(self._idle))]
 
-    def run(self, steps: Sequence[Step], *, width: int, last_start: float = math.inf) -> list[Step]:
-        """At most `width` at once. Returns those that had not started by `last_start` or the deadline."""
-        waiting, last_start = list(steps), min(last_start, self._deadline)
+    def run(
+        self, steps: Sequence[Step], *, width: int, start_by: float = math.inf, end_by: float = math.inf
+    ) -> list[Step]:
+        """At most `width` at once. Returns those that there was no time to start."""
+        waiting, start_by, end_by = list(steps), min(start_by, self._deadline), min(end_by, self._deadline)
         while True:
-            while waiting and len(self._busy) < width and time.monotonic() < last_start:
+            while waiting and len(self._busy) < width and time.monotonic() < start_by:
                 if not (step := next(filter(self._fits, waiting), None)):
                     break
                 waiting.remove(step)
                 self._start(step, keep=_keeps_model(step, waiting))
             if not self._busy:
                 return waiting
-            self._listen()
+            self._listen(end_by)
 
     def _fits(self, step: Step) -> bool:
         if not (self._busy and self._report.machine):
@@ -149,15 +159,14 @@ class WorkerPool:
         except OSError:
             self._bury(worker)
 
-    def _listen(self) -> None:
+    def _listen(self, end_by: float) -> None:
         ready = wait([worker.connection for worker in self._busy], timeout=0.2)
         for worker, step in list(self._busy.items()):
-            now = time.monotonic()
             if worker.connection in ready:
                 self._receive(worker, step)
-            elif now >= self._deadline:
+            elif time.monotonic() >= end_by:
                 self._end(worker, Outcome(skipped=_OUT_OF_TIME, traceback=worker.stop()))
-            elif now >= worker.last_heard + self._patience:
+            elif worker.is_silent_for(self._patience):
                 self._end(worker, Outcome(error=f"it hung for {self._patience:.0f} s", traceback=worker.stop()))
 
     def _receive(self, worker: Worker, step: Step) -> None:
@@ -196,7 +205,6 @@ def _work(connection: Connection, toy: bool, log: Path) -> None:
     torch.set_num_threads(1)
     rig = Rig(toy, log.parent)
     while True:
-        machine: Machine | None
         step, machine, rig.deadline, keep = connection.recv()
         if machine:
             rig.machine = machine
@@ -223,6 +231,7 @@ def _perform(step: Step, rig: Rig, tell: Callable[[Finding], object], *, keep: b
         tell(finding)
     if outcome.error:
         rig.kept = None  # The card may be lost, so nothing more is asked of it.
+        gc.collect()
     elif not keep:
         rig.clear()
     return outcome
