@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 # Without an NVIDIA driver, take a CPU build of torch where pip is offered one, and spare gigabytes of CUDA.
 CPU_TORCH := torch==2.13.0+cpu
 
-.PHONY: serve test lint bench clients pi-task gpu-check
+.PHONY: serve test lint bench clients pi-task gpu-check sanitize
 
 serve: $(VENV)/.runtime  ## make serve ARGS="Qwen/Qwen3-4B --port 8080"
 	$(BIN)/hotzone serve $(ARGS)
@@ -40,6 +40,11 @@ READY_PYTHON = $(firstword $(foreach python,$(wildcard $(BIN)/python) $(PYTHON),
 gpu-check: build/hotzone
 	$(if $(READY_PYTHON),,$(MAKE) $(VENV)/.runtime && $(BIN)/pip install --quiet 'triton>=3.6')
 	PYTHONPATH=build$${PYTHONPATH:+:$$PYTHONPATH} $(or $(READY_PYTHON),$(BIN)/python) -m hotzone.server.gpu_check $(ARGS)
+
+# Looks for races and stray accesses in the GPU kernels. ttsem pins its own torch and Triton, and needs Python 3.12 or 3.13.
+sanitize: build/hotzone
+	test -x .venv-ttsem/bin/ttsem || ($(PYTHON) -m venv .venv-ttsem && .venv-ttsem/bin/pip install 'ttsem[triton]==0.1.0')
+	PYTHONPATH=build .venv-ttsem/bin/python tests/sanitize_kernels.py
 
 # The four source folders under their import name, for tools that cannot follow setuptools' mapping.
 build/hotzone:

@@ -1,90 +1,143 @@
-"""Compiles every launch that the GPU back end makes, for real cards, with no card. Prints JSON.
+"""Compiles the GPU back end's kernels for real cards, with no card. Prints JSON.
 
-With --all, every shape is compiled for every card.
+Small models with real heads are loaded for each card, and every launch that they or a candidate kernel would make is
+noted. Each compilation takes seconds, so the cards share out the models, and each kernel's variants. Every kernel is
+still compiled for every card. With --all, nothing is left out. compiled_matmuls.py does the matrix products.
+
 It is a script because Triton decides on import whether it compiles or interprets.
 """
 
 import json
+import math
 import re
 import subprocess
 import sys
 import tempfile
-from functools import partialmethod
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock, patch
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
+from triton.runtime.jit import JITFunction
 
-from hotzone.kernels.gpu import Card, GpuKernels
-from hotzone.kernels.parameters import DeltaShape
-from hotzone.kernels.quantized import Coding, Quantized
-from hotzone.kernels.trials import Heads, attention, by_token, recurrence
+from hotzone.kernels.gpu import GpuKernels
+from hotzone.kernels.gpu.card import Card
+from hotzone.kernels.gpu.linear import Matmuls
+from hotzone.kernels.spans import Span
+from hotzone.server.engine.loading import load
+from hotzone.server.engine.settings import EngineSettings
+from hotzone.server.testing.tiny_models import tiny_config
 
-SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
-DECODE, MIXED, SHARED = [(70, 1)], [(70, 1), (0, 120)], [(260, 1), (260, 1)]
-
-
-def experts(kernels, coding, batch):
-    """At the size of Qwen3-30B-A3B's."""
-    rows, codes = sum(new for _, new in batch), torch.zeros(1536, 2048, dtype=torch.uint8)
-    weight = codes.bfloat16() if coding is None else Quantized(coding, codes, torch.ones(1536, 16), codes[:, :16])
-    kernels.grouped_linear([weight] * 2)(torch.zeros(rows, 2048).bfloat16(), torch.tensor([0, 1, rows]))
-
-
-# Each compilation takes seconds, so the rarer shapes are shared out. sm_89 has the least shared memory.
-CASES = [
-    (by_token, 960, [DECODE], (80, 89, 90)),
-    (by_token, 960, [MIXED], (89,)),
-    (experts, None, [DECODE, MIXED], (90,)),
-    (experts, Coding.INT4, [DECODE, MIXED], (80,)),
-    (attention, Heads(15, 5, 64), [MIXED, SHARED], (80,)),
-    (attention, Heads(32, 8, 128, normed=True), [MIXED, SHARED], (89, 90)),
-    (attention, Heads(8, 4, 256, normed=True, window=512), [MIXED], (90,)),
-    (attention, Heads(8, 1, 512, normed=True), [MIXED], (89,)),
-    (recurrence, DeltaShape(16, 32, 128, 128, 4), [MIXED], (80, 89, 90)),
+KIB = 1024
+CARDS = [
+    Card(40, 64 * KIB, 75),
+    Card(108, 163 * KIB, 80),
+    Card(28, 99 * KIB, 86),
+    Card(128, 99 * KIB, 89),
+    Card(132, 227 * KIB, 90),
+    Card(170, 99 * KIB, 120),
 ]
-compiled = {}
+WIDTHS = {"hidden_size": 1024, "intermediate_size": 64, "moe_intermediate_size": 64, "vocab_size": 8192}
+RECURRENCE = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "shared_expert_intermediate_size": 64}
+# Query heads, KV heads and head size. There is one for each card.
+HEADS = [(32, 8, 128), (15, 5, 64), (16, 2, 256), (8, 1, 512), (32, 8, 128), (28, 4, 128)]
 
 
-def compile_instead(kernel, architecture, *arguments, grid, warmup, **keywords):
-    options = {name: keywords.pop(name) for name in ("num_warps", "num_stages", "enable_fp_fusion") if name in keywords}
-    values = dict(zip(kernel.arg_names, arguments, strict=False)) | keywords
-    constants = {p.name: values[p.name] for p in kernel.params if p.is_constexpr or values[p.name] is None}
-    signature = {name: "constexpr" if name in constants else mangle_type(values[name]) for name in kernel.arg_names}
-    tensors = [index for index, name in enumerate(kernel.arg_names) if isinstance(values[name], torch.Tensor)]
-    assert all(values[kernel.arg_names[index]].data_ptr() % 16 == 0 for index in tensors)
-    key = repr((architecture, kernel.__name__, signature, constants))
-    if key in compiled:
-        return
-    source = ASTSource(kernel, signature, constants, {(index,): [["tt.divisibility", 16]] for index in tensors})
-    binary = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
-    with tempfile.NamedTemporaryFile() as cubin:
-        cubin.write(binary.asm["cubin"])
-        cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
-    compiled[key] = {
-        "kernel": kernel.__name__,
-        "architecture": architecture,
-        "constants": {
-            name: value for name, value in constants.items() if name in ("ROWS", "SIZE", "WINDOW", "INPUTS", "parts")
-        },
+class EveryCandidate:
+    """A chooser that launches each candidate once, and checks none."""
+
+    def choose(self, name, candidates, expected, tolerance=None):
+        for build in candidates.values():
+            build()()
+        return next(iter(candidates))
+
+
+def model(family, heads, **changes):
+    names = "num_attention_heads", "num_key_value_heads", "head_dim"
+    return tiny_config(family, **dict(zip(names, heads, strict=True)), **WIDTHS, **changes)
+
+
+def models_for(number, everything):
+    """The first has every kind of kernel. A window is added on every other card."""
+    own = range(len(CARDS)) if everything else [number]
+    models = [model("qwen3_5_moe_text", HEADS[n], **RECURRENCE) for n in own]
+    if everything or number % 2:
+        models.append(model("mistral", (8, 4, 256), sliding_window=512))
+    return models
+
+
+def launches(card, configs):
+    """By kernel, the variants that these models launch, largest first: their constants, and a function to compile."""
+    variants, run = defaultdict(dict), JITFunction.run
+
+    def note(kernel, *arguments, grid, warmup, **keywords):
+        values = dict(zip(kernel.arg_names, arguments, strict=False)) | keywords
+        variables = {parameter.name for parameter in kernel.params if not parameter.is_constexpr}
+        constants = {name: value for name, value in values.items() if name not in variables or value is None}
+        dtypes = [value.dtype for value in values.values() if isinstance(value, torch.Tensor)]
+        compile = partial(run, kernel, *arguments, grid=grid, warmup=True, **keywords)
+        variants[kernel.__name__].setdefault(repr((constants, dtypes)), (constants, compile))
+
+    def size(variant):
+        return math.prod(value for name, value in variant[0].items() if type(value) is int and name != "WINDOW")
+
+    dtype = torch.bfloat16 if card.architecture >= 80 else torch.float16
+    # No kernel runs, so no value matters, and random ones take long to make.
+    blank = patch.object(torch, "randn", lambda *shape, generator=None, **options: torch.zeros(*shape, **options))
+    no_products = patch.multiple(Matmuls, linear=Mock(return_value=None), grouped=Mock(return_value=None))
+    with patch.object(JITFunction, "run", note), blank, no_products:
+        for config in configs:
+            with tempfile.TemporaryDirectory() as folder:
+                config.save_pretrained(folder)
+                sizes = {"kv_cache_memory": 2**25, "token_budget": 128, "max_running": 2}
+                kernels = GpuKernels(torch.device("cpu"), dtype, card, EveryCandidate())
+                runner = load(EngineSettings(folder, load_format="dummy", **sizes), kernels, record).runner
+            with torch.inference_mode():
+                runner.forward([Span([0] * 100, 0, [0, 1], 1, [0, 1], {100: 0})])
+    return {name: sorted(own.values(), key=size, reverse=True) for name, own in variants.items()}
+
+
+def record(step):
+    step()
+    return step
+
+
+def describe(name, card, constants, binary):
+    with tempfile.TemporaryDirectory() as folder:
+        (cubin := Path(folder, "cubin")).write_bytes(binary.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    return {
+        "kernel": name,
+        "architecture": card.architecture,
+        "constants": constants,
         "shared": binary.metadata.shared,
-        "shared_limit": SHARED_MEMORY[architecture],
+        "shared_limit": card.shared_memory,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "matrix": bool(re.search(r"wgmma|mma\.sync", binary.asm["ptx"])),
-        "wide_loads": bool(re.search(r"ld\.global[.\w]*\.v4|cp\.async\.cg", binary.asm["ptx"])),
+        "wide_loads": bool(re.search(r"ld\.global[.:\w]*\.v4|cp\.async\.cg", binary.asm["ptx"])),
+        "waits_for_inputs": "griddepcontrol.wait" in binary.asm["ptx"],
     }
 
 
-for architecture, shared_memory in SHARED_MEMORY.items():
-    JITFunction.run = partialmethod(compile_instead, architecture)
-    for results, shape, batches, architectures in CASES:
-        for multiprocessors in (1, 132):  # unsplit, and split
-            for batch in batches if architecture in architectures or "--all" in sys.argv else ():
-                results(
-                    GpuKernels(torch.device("cpu"), torch.bfloat16, Card(multiprocessors, shared_memory)), shape, batch
-                )
-json.dump(list(compiled.values()), sys.stdout)
+def binaries(everything):
+    for number, card in enumerate(CARDS):
+        target = GPUTarget("cuda", card.architecture, 32)
+        driver = SimpleNamespace(
+            get_current_device=partial(int, number), get_current_stream=int, get_current_target=lambda own=target: own
+        )
+        for name, variants in launches(card, models_for(number, everything)).items():
+            # The largest is the likeliest not to fit. Where there are many, each card takes another one too.
+            chosen = {0, len(variants) * (number + 1) // (len(CARDS) + 1)} if len(variants) > len(CARDS) else {0}
+            for index in range(len(variants)) if everything else sorted(chosen):
+                constants, compile = variants[index]
+                with patch.object(triton.runtime.driver, "_active", driver):
+                    yield describe(name, card, constants, compile())
+
+
+if __name__ == "__main__":
+    json.dump(list(binaries("--all" in sys.argv)), sys.stdout, default=str)

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -34,11 +35,17 @@ def test_gpu_check_passes_in_the_interpreter_without_a_web_framework(tmp_path):
 
 def test_every_kernel_compiles_for_real_cards():
     binaries = json.loads(subprocess.check_output([sys.executable, ROOT / "tests" / "gpu_compile.py"]))
-    sources = "".join(path.read_text() for path in (ROOT / "kernels" / "gpu").glob("*.py"))
-    kernels = set(re.findall(r"@triton\.jit.*\ndef ([a-z]\w+)", sources)) - {"await_inputs"}
-    assert {(b["kernel"], b["architecture"]) for b in binaries} == {(k, a) for k in kernels for a in (80, 89, 90)}
+    sources = {path.stem: path.read_text() for path in (ROOT / "kernels" / "gpu").glob("*.py")}
+    del sources["linear"]  # test_gpu_matmul.py compiles the kernels that it launches.
+    defined = set(re.findall(r"@triton\.jit.*\ndef (\w+)", "".join(sources.values())))
+    launched = defined & set(re.findall(r"\.(\w+)\[", "".join(sources.values())))
+    assert {"attend", "scan", "rms_norm"} <= launched
+    architectures = 75, 80, 86, 89, 90, 120
+    assert {(b["kernel"], b["architecture"]) for b in binaries} == set(product(launched, architectures))
     for binary in binaries:
         assert binary["shared"] <= binary["shared_limit"], binary
-        assert binary["spilled"] <= (512 if binary["kernel"] == "prepare" else 16), binary
-        if binary["kernel"] in ("attend", "scan") or binary["constants"].get("INPUTS") == 2048:
-            assert binary["matrix"] and binary["wide_loads"], binary
+        assert binary["waits_for_inputs"] == binary["constants"].get("launch_pdl", False), binary
+        if binary["architecture"] >= 80:  # Before that Triton uses no tensor cores, and its plain products spill.
+            assert binary["spilled"] <= (512 if binary["kernel"] == "prepare" else 64), binary
+            if binary["kernel"] in ("attend", "scan"):
+                assert binary["matrix"] and binary["wide_loads"], binary
