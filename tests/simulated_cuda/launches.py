@@ -20,7 +20,6 @@ from triton.runtime.jit import JITFunction
 from simulated_cuda.cards import MIB
 from simulated_cuda.device import Device, Fault, allocation_of, is_pinned
 from simulated_cuda.operators import tensors_in
-from simulated_cuda.streams import plain_torch
 
 _LARGEST_GRID = 2**31 - 1, 65535, 65535
 _MEMORY_ACCESSES = {"create_masked_load": (0, 1), "create_masked_store": (0, 2), "create_atomic_rmw": (1, 3)}
@@ -51,8 +50,7 @@ class _Driver:
         return torch.empty(256 * MIB, dtype=torch.uint8, device="cuda")
 
     def clear_cache(self, cache: Tensor) -> None:
-        with plain_torch():
-            self._device.submit("zero_", None, [cache])
+        cache.zero_()
 
 
 class _Binary:
@@ -69,7 +67,7 @@ class _Binary:
 
     def run(self, *launch: Any) -> None:
         grid, arguments, device = launch[:3], launch[9:], self._device
-        with device.lock, plain_torch():
+        with device.lock, torch._C.DisableTorchFunction():
             tensors = list(tensors_in(arguments))
             if not all(allocation_of(tensor) or is_pinned(tensor) for tensor in tensors):
                 raise device.fault(f"{self.name} has a tensor on the host")

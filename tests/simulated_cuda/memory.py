@@ -8,8 +8,8 @@ import mmap
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from itertools import count
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,14 +41,13 @@ class Segment:
         self.free_by_stop: dict[int, Block] = {}
 
 
-@dataclass(order=True)
-class Block:
+class Block(NamedTuple):
     """A part of a segment. Blocks are ordered so that the first that is large enough is the best fit."""
 
     size: int
     segment_number: int
     start: int
-    segment: Segment = field(compare=False)
+    segment: Segment
 
     @property
     def stop(self) -> int:
@@ -82,11 +81,11 @@ class Allocator:
     def allocate(self, requested: int, owner: Hashable, *, may_release: bool = True) -> Block:
         size = _rounded_up(max(1, requested), _ALIGNMENT)
         free = self._free[owner, size <= _SMALL]
-        place = bisect_left(free, size, key=lambda block: block.size)
+        place = bisect_left(free, (size,))
         block = self._unlist(free[place]) if place < len(free) else self._reserve(size, owner, may_release)
         if block.size - size >= (_ALIGNMENT if block.segment.small else _SMALL + 1):
             self._list(Block(block.size - size, block.segment_number, block.start + size, block.segment))
-            block.size = size
+            block = Block(size, *block[1:])
         self.requested += requested
         self.allocated += block.size
         self.peak_allocated = max(self.peak_allocated, self.allocated)

@@ -1,6 +1,6 @@
 """What torch's operators do on the device: each gets memory for its results at once, and is queued to run later."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ _PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten._scaled_
 _BOOKKEEPING = torch.bool, torch.int32, torch.int64
 _MOST_BOOKKEEPING = 2**18
 
+_known_forms: dict[Hashable, Any] = {}
+
 
 class _Form(NamedTuple):
     """A tensor without its values."""
@@ -38,7 +40,7 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             yield value
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)):
             yield from tensors_in(value)
 
 
@@ -47,7 +49,7 @@ def _mapped(change: Any, value: Any, kind: type = Tensor) -> Any:
         return change(value)
     if isinstance(value, dict):
         return {name: _mapped(change, one, kind) for name, one in value.items()}
-    return tuple(_mapped(change, one, kind) for one in value) if isinstance(value, list | tuple) else value
+    return tuple(_mapped(change, one, kind) for one in value) if isinstance(value, (list, tuple)) else value
 
 
 class Operators(TorchDispatchMode):
@@ -99,11 +101,9 @@ class Operators(TorchDispatchMode):
             raise NotImplementedError(f"{func} exists only for CUDA, so it cannot be simulated with values")
         if func.overloadpacket in _PRODUCTS:
             device.prepare_blas()
-        generator = kwargs.get("generator")
-        kwargs = {name: value for name, value in kwargs.items() if name != "generator" or not value} | (
-            {"generator": None} if generator else {}
-        )
-        forms = _result_forms(func, *_mapped(_Form.of, (args, tuple(kwargs.items()))))
+        if generator := kwargs.get("generator"):
+            kwargs = kwargs | {"generator": None}
+        forms = _result_forms(func, args, kwargs)
         if changed := _changed(func, args, kwargs):
             results = changed[0] if len(changed) == 1 else tuple(changed)
         else:
@@ -111,10 +111,11 @@ class Operators(TorchDispatchMode):
         if func.overloadpacket in _ALLOCATORS:
             return results
         outputs, run = list(tensors_in([results])), None
-        if self._computes(tensors, outputs):
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        if (device.values or not is_random) and self._computes(tensors, outputs):
             operands = _mapped(_operand, (args, kwargs))
             run = partial(_run, func, *operands, () if changed else _mapped(pointer_to, outputs))
-            if torch.Tag.nondeterministic_seeded in func.tags:
+            if is_random:
                 run = partial(_seeded, run, int(torch.randint(2**62, (), generator=generator)))
         elif func.overloadpacket is aten.all and self._computes([], outputs):
             run = partial(pointer_to(results).fill_, True)  # What was skipped passes any test.
@@ -198,22 +199,30 @@ def _written_arguments(func: OpOverload) -> list[tuple[int, str]]:
     return [(place, one.name) for place, one in arguments if one.alias_info and one.alias_info.is_write]
 
 
-_known_forms: dict[str, Any] = {}
-
-
-def _result_forms(func: OpOverload, args: Any, keywords: Any) -> Any:
+def _result_forms(func: OpOverload, args: Any, kwargs: Any) -> Any:
     """From torch's meta device, which also raises for arguments that do not fit. It is slow, so it is asked once."""
-    key = repr((func, args, keywords))
-    if key not in _known_forms:
-        args, kwargs = _mapped(_on_meta, (args, dict(keywords)), _Form)
+    key = func, _outline(args), *kwargs, _outline(kwargs.values())
+    if (forms := _known_forms.get(key)) is None:
+        args, kwargs = _mapped(_on_meta, (args, kwargs))
         if any(argument.name == "device" for argument in func._schema.arguments):
             kwargs["device"] = torch.device("meta")
-        _known_forms[key] = _mapped(_Form.of, func(*args, **kwargs))
-    return _known_forms[key]
+        forms = _known_forms[key] = _mapped(_Form.of, func(*args, **kwargs))
+    return forms
 
 
-def _on_meta(form: _Form) -> Tensor:
-    return torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device="meta")
+def _outline(values: Iterable[Any]) -> Hashable:
+    """All that the form of a result can depend on."""
+    outline: list[Hashable] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            outline += value.shape, value.stride(), value.dtype
+        else:
+            outline += type(value), _outline(value) if isinstance(value, (list, tuple)) else value
+    return tuple(outline)
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def _operand(tensor: Tensor) -> Tensor:
