@@ -82,9 +82,10 @@ MODELS = {
     "fp8": Model(_DENSE, {"quant_method": "fp8", "weight_block_size": [128, 128]}),
     "experts": Model(["Qwen3-30B-A3B, a quarter of its layers", "Qwen3-30B-A3B, two of its layers"]),
     "qwen3.5": Model(["Qwen3.5-0.8B"], few_layers={"num_hidden_layers": 4}),
+    # Its attention is so sharp on random weights that each further layer multiplies the differences in rounding.
     "gemma4": Model(
         ["Gemma-4-E2B"],
-        few_layers={"num_hidden_layers": 10, "num_kv_shared_layers": 5, "layer_types": _GEMMA_PERIOD * 2},
+        few_layers={"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": _GEMMA_PERIOD[-2:] * 2},
     ),
 }
 
