@@ -29,21 +29,20 @@ class Steering:
         self._scripts: dict[int, list[int]] = {}
 
     def __enter__(self) -> None:
-        self._runner.sample = self._steer
+        self._runner.sample, self._runner.draws_in_graphs = self._steer, False
 
     def __exit__(self, *_: object) -> None:
-        self._runner.sample = self._sample
+        self._runner.sample, self._runner.draws_in_graphs = self._sample, True
 
-    def _steer(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-        tokens = self._sample(logits, draws)
-        for row, draw in enumerate(draws):
+    def _steer(self, drawn: Tensor, logits: Tensor, rows: Sequence[int], draws: Sequence[Draw]) -> None:
+        self._sample(drawn, logits, rows, draws)
+        for row, draw in zip(rows, draws, strict=True):
             if draw.sequence not in self._scripts:
                 self._scripts[draw.sequence] = self._script_for(draw.prompt) or []
             if draw.place < len(script := self._scripts[draw.sequence]):
-                tokens[row] = token = script[draw.place]
+                drawn[row] = token = script[draw.place]
                 if draw.mask and not draw.mask[token // 8] >> token % 8 & 1:
                     raise ValueError(f"the grammar forbids token {draw.place} of the script")
-        return tokens
 
 
 def load_steered(scripts: list[list[int]], settings: EngineSettings) -> Loaded:

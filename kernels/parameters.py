@@ -23,6 +23,20 @@ class Norm(NamedTuple):
     eps: float
 
 
+class AttentionShape(NamedTuple):
+    """The shape of an attention layer."""
+
+    queries: int
+    kv: int
+    size: int
+    window: int = 0
+
+    @property
+    def group(self) -> int:
+        """How many query heads share a KV head."""
+        return self.queries // self.kv
+
+
 class Rope(NamedTuple):
     """What is done to each head between its projection and attention."""
 
@@ -77,3 +91,18 @@ class DeltaRule(NamedTuple):
     rates: Tensor
     step_biases: Tensor
     """At each token, a head's state decays by `exp(-rate * softplus(step + step bias))`."""
+
+
+class Adjustments(NamedTuple):
+    """What grammars, penalties and biases do to each draw's logits."""
+
+    masks: Tensor
+    """int32, `[draws, words]`: a bit for each token that is allowed, lowest first."""
+    starts: Tensor
+    """For each draw, and lastly for the end, where its part of the three lists below begins."""
+    tokens: Tensor
+    """None is named twice for one draw."""
+    penalties: Tensor
+    """A positive logit is divided by this, and a negative one multiplied."""
+    shifts: Tensor
+    """This is added afterwards."""

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from hotzone.kernels.batch_builder import Tiling
-from hotzone.kernels.parameters import DeltaShape
+from hotzone.kernels.parameters import AttentionShape, DeltaShape
 from hotzone.kernels.reference import Kernels
-from hotzone.kernels.spans import BLOCK_SIZE, MAX_DECODE_TOKENS, LayerKind
+from hotzone.kernels.spans import BLOCK_SIZE, LayerKind
+from hotzone.kernels.tiling import Tiling
 from hotzone.models.families.config import ModelConfig
 
 
@@ -39,15 +39,11 @@ def states_of(config: ModelConfig, dtype: torch.dtype) -> dict[LayerKind, State]
 
 
 def tiling_of(config: ModelConfig, kernels: Kernels) -> Tiling:
-    tiles = {
-        kind: kernels.tile_tokens(attention.heads // attention.kv_heads, attention.head_size)
+    sizes = {
+        kind: kernels.tile_sizes(
+            AttentionShape(attention.heads, attention.kv_heads, attention.head_size, attention.window)
+        )
         for kind, attention in config.attention.items()
     }
-    prefill = {kind: tokens for kind, (_, tokens) in tiles.items()}
-    return Tiling(
-        decode=min((tokens for tokens, _ in tiles.values()), default=MAX_DECODE_TOKENS),
-        prefill=prefill.get(LayerKind.FULL, 0),
-        prefill_in_window=prefill.get(LayerKind.WINDOW, 0),
-        chunk=kernels.chunk if any(layer.kind is LayerKind.RECURRENT for layer in config.layers) else 0,
-        window=config.window,
-    )
+    is_recurrent = any(layer.kind is LayerKind.RECURRENT for layer in config.layers)
+    return Tiling(sizes.get(LayerKind.FULL), sizes.get(LayerKind.WINDOW), kernels.chunk if is_recurrent else 0)

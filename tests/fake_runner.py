@@ -18,7 +18,7 @@ from hotzone.server.engine import messages
 from hotzone.server.engine.core import CoreSettings, EngineCore
 from hotzone.server.engine.output.request_state import ReplyRules
 from hotzone.server.engine.request import Logprob, Output, Request, Sampling
-from hotzone.server.engine.scheduling.plan import Sampled, StepResult
+from hotzone.server.engine.scheduling.plan import Sampled, StepLimits, StepResult
 
 BLOCK, WINDOW = 4, 6
 END, POISON = 2, 9
@@ -92,6 +92,9 @@ class FakeStep:
             samples[draw.sequence, draw.row] = Sampled(token, Logprob(token, score(prefix), []))
         return samples
 
+    def finish(self, draws):
+        self.samples |= self.sample(draws)
+
     def wait(self):
         self.was_taken = True
         if self.is_doomed:
@@ -140,11 +143,11 @@ class FakeRunner:
         for kind, source, target in plan.transfers.loads:
             self._move(kind, target, self.host[kind, source] if isinstance(source, int) else source, step)
             self.happened["host loads" if isinstance(source, int) else "disk loads"] += 1
-        if plan.follows:
+        if any(one.span.follows for one in plan.sequences):
             check(not self.last.was_taken, "a step claims to overlap one that is over")
             self.happened["overlapped steps"] += 1
         for one in plan.sequences:
-            self._compute(one, step, follows=plan.follows)
+            self._compute(one, step)
         step.samples = step.draw(plan.draws)
         self.may_fail()
         self.last = step
@@ -156,9 +159,27 @@ class FakeRunner:
         if not step.is_doomed:
             self.memory[kind][target] = list(states)
 
-    def _compute(self, one, step, *, follows):
-        span, scope = one.span, self.scope_of(one.id)
-        tokens = [self.last.samples[one.id, 0].token] if follows else list(span.tokens)
+    def _filled_in(self, one):
+        """The span as the device makes it from the last step's tokens, which it finds by their rows."""
+        span, follows, taken = one.span, one.span.follows, []
+        keys = [(id, row) for id, rows in self.last.rows.items() for row in range(len(rows))]
+        check(keys[follows.row] == (one.id, 0), "a span follows another sequence")
+        for row, guess in enumerate([*follows.text[len(follows.text) - follows.slack :], None]):
+            sampled = self.last.samples.get((one.id, row))
+            taken.append(sampled.token if sampled else 7)
+            if taken[-1] != guess:
+                break
+        right = len(taken) - 1
+        self.happened["overlapped right guesses"] += right
+        snapshots = {position + right: slot for position, slot in span.snapshots.items()}
+        snapshots |= {span.start + right: follows.states[right]} if snapshots else {}
+        tokens = [taken[-1], *follows.draft(taken, len(one.draft))]
+        return span._replace(tokens=tokens, start=span.start + right, snapshots=snapshots)
+
+    def _compute(self, one, step):
+        follows, scope = one.span.follows, self.scope_of(one.id)
+        span = self._filled_in(one) if follows else one.span
+        tokens = list(span.tokens)
         self.nan_in -= 1
         if self.nan_in == -1:
             step.not_finite.add(one.id)
@@ -230,13 +251,13 @@ class Bench:
         self.cache = KVCache(managers, BLOCK)
         self.pool, self.runner = managers[0].pool, FakeRunner(self.cache)
         self.disks = [tier for tier in self.cache.tiers if isinstance(tier, SlowDisk)]
-        usual = {"speculation": False, "overlap": False, "draws_drafts_at_once": False, "ttl": None}
+        usual = {"speculation": False, "overlap": False, "paces_prefill": False, "ttl": None}
         rules = ReplyRules(10**6, frozenset([END]), lambda token: b"%d" % token)
         streaming = settings.pop("streaming_budget", budget)
         self.core = EngineCore(
             self.runner,
             self.cache,
-            CoreSettings(rules, budget, max_running, streaming, clock=clock, **usual | settings),
+            CoreSettings(rules, StepLimits(budget, max_running, budget), streaming, clock=clock, **usual | settings),
             None,
         )
         self.scheduler = self.core.scheduler

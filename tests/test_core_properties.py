@@ -43,9 +43,7 @@ class Traffic(RuleBasedStateMachine):
         budget=st.integers(1, 20),
         max_running=st.integers(1, 6),
         tiers=st.tuples(*[st.sampled_from([0, 3, 40])] * 2),
-        switches=st.fixed_dictionaries(
-            dict.fromkeys(["speculation", "overlap", "draws_drafts_at_once"], st.booleans())
-        ),
+        switches=st.fixed_dictionaries(dict.fromkeys(["speculation", "overlap", "paces_prefill"], st.booleans())),
     )
     def start(self, layers, spare, budget, max_running, tiers, switches):
         sliding = min(LONGEST // BLOCK, -(-(WINDOW + max(2, budget)) // BLOCK) + 1)
@@ -190,7 +188,6 @@ def test_any_traffic_with_any_failure(caplog):
     caplog.set_level(logging.CRITICAL, "hotzone")
     # Shrinking a failure takes minutes, so turn it on only when there is one to study.
     run_state_machine_as_test(Traffic, settings=settings(max_examples=500, stateful_step_count=50, phases=["generate"]))
-    wanted = (
-        "failures, NaNs, errors, overlapped steps, accepted, rejected, preemptions, host loads, disk loads, expiries"
-    )
+    wanted = "failures, NaNs, errors, overlapped steps, overlapped right guesses, accepted, rejected, preemptions, "
+    wanted += "host loads, disk loads, expiries"
     assert min(covered[what] for what in wanted.split(", ")) >= 10, covered

@@ -1,13 +1,15 @@
 import math
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
-from hotzone.server.engine.execution.sampler import sample
+from hotzone.kernels.reference import Kernels
+from hotzone.server.engine.execution import sampler
 from hotzone.server.engine.output.detokenizer import Detokenizer
 from hotzone.server.engine.request import RequestError, Sampling
 from hotzone.server.engine.scheduling.plan import Draw
@@ -16,7 +18,14 @@ DRAWS = 500
 
 
 def draw(quantile=0.5, prompt=(0,), generated=(), **sampling):
-    return Draw(0, 0, len(generated), Sampling(**sampling), 1 - quantile, prompt=prompt, counts=Counter(generated))
+    seen = {"prompt_tokens": np.unique(np.array(prompt, np.int32)), "counts": Counter(generated)}
+    return Draw(0, 0, len(generated), Sampling(**sampling), 1 - quantile, **seen)
+
+
+def sample(logits, draws):
+    drawn = torch.empty(len(draws), dtype=torch.int32)
+    sampler.sample(Kernels(logits.device, logits.dtype), drawn, logits, range(len(draws)), draws)
+    return drawn
 
 
 @given(

@@ -176,7 +176,10 @@ def test_a_stored_block_keeps_nothing_of_its_last_owner(dtype):
     clean, used = kernels.zeros(1, 1, 2, 64, 16), kernels.zeros(1, 1, 2, 64, 16).fill_(7)
     for kv in (clean, used):
         kernels.rope_and_store(
-            qkv.clone(), Rope(2, rotations, 8), kv, attention_metadata(kernels, heads, [Span([0] * 37, 0, [0])])
+            qkv.clone(),
+            Rope(2, rotations, 8),
+            kv,
+            attention_metadata(kernels.tile_sizes(heads.shape), [Span([0] * 37, 0, [0])], kernels.device),
         )
     kernels.erase_after(used, 37)
     assert torch.equal(clean, used)

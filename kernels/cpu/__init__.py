@@ -15,10 +15,11 @@ from hotzone.kernels.batch import AttentionMetadata, RecurrentMetadata
 from hotzone.kernels.cpu import attention, delta, linear, pointwise, quantized
 from hotzone.kernels.cpu.intrinsics import FEATURES
 from hotzone.kernels.cpu.matmul import WIDTH
-from hotzone.kernels.parameters import Activation, DeltaRule, Linear, Norm, Rope
+from hotzone.kernels.parameters import Activation, AttentionShape, DeltaRule, Linear, Norm, Rope
 from hotzone.kernels.quantized import Quantized
 from hotzone.kernels.reference import Kernels
 from hotzone.kernels.spans import BLOCK_SIZE, MAX_DECODE_TOKENS
+from hotzone.kernels.tiling import TileSize, TileSizes
 from hotzone.kernels.transfer import on_huge_pages
 
 
@@ -43,8 +44,10 @@ class CpuKernels(Kernels):
         torch.set_num_threads(self._threads)
         numba.set_num_threads(min(self._threads, numba.config.NUMBA_NUM_THREADS))
 
-    def tile_tokens(self, group: int, head_size: int) -> tuple[int, int]:
-        return MAX_DECODE_TOKENS, max(1, attention.TILE_ROWS // group)
+    def tile_sizes(self, heads: AttentionShape) -> TileSizes:
+        """Narrow tiles hold any draft, so the wide ones are all shared."""
+        long = TileSize(max(1, attention.TILE_ROWS // heads.group))
+        return TileSizes(long, TileSize(MAX_DECODE_TOKENS), long, heads.window)
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return on_huge_pages(shape, dtype or self.dtype).zero_()
@@ -130,7 +133,7 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         tokens, heads, size = queries.shape
         out = queries.new_empty(tokens, heads * size)
-        tiles, shared, kv_heads = metadata.tiles.shape[0], metadata.shared_tiles, kv.shape[1]
+        tiles, shared, kv_heads = metadata.tiles.shape[0], metadata.counts.wide, kv.shape[1]
         # With few tiles, as in decoding, each is split along its keys so that every thread has work.
         splits = -(-4 * self._all_threads // ((shared or tiles) * kv_heads))
         addresses = [

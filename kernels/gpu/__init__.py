@@ -8,22 +8,33 @@ import torch
 from torch import Tensor
 
 from hotzone.kernels import trials
-from hotzone.kernels.batch import AttentionMetadata, RecurrentMetadata
+from hotzone.kernels.batch import AttentionMetadata, Batch, RecurrentMetadata
+from hotzone.kernels.gpu import paged_attention
 from hotzone.kernels.gpu.card import Card
 from hotzone.kernels.gpu.choice import Chooser, NoUsableKernel
 from hotzone.kernels.gpu.fused import FusedKernels
 from hotzone.kernels.gpu.linear import Matmuls
-from hotzone.kernels.gpu.paged_attention import PagedAttention
-from hotzone.kernels.parameters import Activation, DeltaRule, GroupedLinear, Linear, Norm, Rope
+from hotzone.kernels.parameters import (
+    Activation,
+    Adjustments,
+    AttentionShape,
+    DeltaRule,
+    GroupedLinear,
+    Linear,
+    Norm,
+    Rope,
+)
 from hotzone.kernels.quantized import Matrix, Quantized
 from hotzone.kernels.reference import Kernels
+from hotzone.kernels.spans import LayerKind
+from hotzone.kernels.tiling import TileSizes
 from hotzone.kernels.trials import TOLERANCE
 
 log = logging.getLogger("hotzone")
 
 _LEEWAY = 3
 """Times the usual tolerance. A fault gives errors far beyond it, and unlucky rounding must not cost the graphs."""
-_REFERENCE_WAITS = trials.rope_and_store, trials.delta_rule
+_REFERENCE_WAITS = trials.rope_and_store, trials.delta_rule, trials.sample, trials.follow
 """The operations whose reference waits for the device."""
 
 
@@ -40,12 +51,18 @@ class GpuKernels(Kernels):
         super().__init__(device, dtype)
         self._card = card or Card.of(device)
         self.chooser = chooser or Chooser(device, dtype)
-        self._attention = PagedAttention(self._card, dtype, self.chooser)
+        self._attention: dict[AttentionShape, Kernels] = {}
         self._matmuls = Matmuls(self._card, self.chooser, Kernels(device, dtype))
         self._fused, self._checked = FusedKernels(device, dtype, self._card), cache(self._check)
 
-    def tile_tokens(self, group: int, head_size: int) -> tuple[int, int]:
-        return self._attention.tile_tokens(group, head_size)
+    def tile_sizes(self, heads: AttentionShape) -> TileSizes:
+        if heads not in self._attention:
+            reference = Kernels(self.device, self.dtype)
+            try:
+                self._attention[heads] = paged_attention.choose(reference, self._card, self.chooser, heads)
+            except NoUsableKernel:
+                self._attention[heads] = self._give_up("attention", waits=True)
+        return self._attention[heads].tile_sizes(heads)
 
     def _plain_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return self._matmuls.linear(weight, bias) or super()._plain_linear(weight, bias)
@@ -73,6 +90,20 @@ class GpuKernels(Kernels):
     def delta_rule(self, x: Tensor, rule: DeltaRule, states: Tensor, metadata: RecurrentMetadata) -> Tensor:
         return self._checked(trials.delta_rule, rule.shape).delta_rule(x, rule, states, metadata)
 
+    def attention(
+        self, queries: Tensor, kv: Tensor, metadata: AttentionMetadata, scale: float, window: int = 0
+    ) -> Tensor:
+        kernels = self._attention[AttentionShape(queries.shape[1], kv.shape[1], kv.shape[-1], window)]
+        return kernels.attention(queries, kv, metadata, scale, window)
+
+    def sample(self, drawn: Tensor, logits: Tensor, draws: Tensor, adjustments: Adjustments | None = None) -> None:
+        kernels = self._checked(trials.sample, logits.shape[1], logits.dtype, adjustments is not None)
+        kernels.sample(drawn, logits, draws, adjustments)
+
+    def follow(self, batch: Batch, drawn: Tensor) -> None:
+        kinds = [*batch.attention, *[LayerKind.RECURRENT] * bool(len(batch.recurrent.chunks))]
+        self._checked(trials.follow, *(kind.value for kind in kinds)).follow(batch, drawn)
+
     def _check(self, trial: Callable[..., trials.Result], *shape: Hashable) -> Kernels:
         """Whose kernel to use for an operation of this shape: ours if it passes its trial, or else the reference."""
         name, reference = f"{trial.__name__}({', '.join(map(repr, shape))})", Kernels(self.device, self.dtype)
@@ -80,13 +111,10 @@ class GpuKernels(Kernels):
         try:
             self.chooser.choose(name, candidates, partial(trial, reference, *shape), _LEEWAY * TOLERANCE[self.dtype])
         except NoUsableKernel:
-            waits = trial in _REFERENCE_WAITS
-            self.capturable &= not waits
-            log.warning("Plain torch will do %s, which is slower%s", name, " and rules out CUDA graphs" * waits)
-            return reference
+            return self._give_up(name, waits=trial in _REFERENCE_WAITS)
         return self._fused
 
-    def attention(
-        self, queries: Tensor, kv: Tensor, metadata: AttentionMetadata, scale: float, window: int = 0
-    ) -> Tensor:
-        return self._attention(queries, kv, metadata, scale, window)
+    def _give_up(self, name: str, *, waits: bool) -> Kernels:
+        self.capturable &= not waits
+        log.warning("Plain torch will do %s, which is slower%s", name, " and rules out CUDA graphs" * waits)
+        return Kernels(self.device, self.dtype)

@@ -1,11 +1,13 @@
 """Paged attention that reads blocks where they lie, with an online softmax.
 
 A program takes one tile's queries for one KV head, so that grouped heads read their keys once.
-When that makes too few programs to fill the card, the keys are split among several and merged.
+Where several tiles share out a token's keys, each leaves a partial result, and `merge` joins them.
 """
 
 import triton
 import triton.language as tl
+
+from hotzone.kernels.gpu.card import await_inputs
 
 
 @triton.jit
@@ -51,7 +53,7 @@ def _absorb(
     return sums, peak, total
 
 
-@triton.jit(do_not_specialize=["first_tile", "first_token", "first_part", "part_count"])
+@triton.jit(do_not_specialize=["first_tile"])
 def attend(
     out: tl.tensor,
     parts: tl.tensor,
@@ -61,10 +63,8 @@ def attend(
     tiles: tl.tensor,
     blocks: tl.tensor,
     positions: tl.tensor,
+    part_starts: tl.tensor,
     first_tile: tl.tensor,
-    first_token: tl.tensor,
-    first_part: tl.tensor,
-    part_count: tl.tensor,
     scale: tl.tensor,
     WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
@@ -75,13 +75,13 @@ def attend(
     PADDED: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     TILE_FIELDS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    """The grid is (tiles, KV heads, splits). With `parts`, results go there for `merge`, not to `out`.
-
-    `parts` is `[tokens from first_token, heads, part_count, SIZE]`.
-    """
-    tile, head, split = tiles + (first_tile + tl.program_id(0)) * TILE_FIELDS, tl.program_id(1), tl.program_id(2)
+    """The grid is (tiles, KV heads). `parts` is `[partial results, heads, SIZE]`."""
+    await_inputs(EARLY)
+    tile, head = tiles + (first_tile + tl.program_id(0)) * TILE_FIELDS, tl.program_id(1)
     first, count, table = tl.load(tile), tl.load(tile + 1), blocks + tl.load(tile + 2)
+    start, stop, ordinal = tl.load(tile + 3), tl.load(tile + 4), tl.load(tile + 5)
     if count > 0:
         rows, columns = tl.arange(0, ROWS), tl.arange(0, PADDED)
         used = rows < count * GROUP
@@ -93,13 +93,9 @@ def attend(
         places = tl.load(positions + first + rows // GROUP, used, other=0)
 
         earliest, latest = tl.load(positions + first), tl.load(positions + first + count - 1)
-        begin, prefix = tl.load(tile + 3), tl.load(tile + 4)
         if WINDOW > 0:
-            begin = tl.maximum(earliest + 1 - WINDOW, 0) // KEYS * KEYS
-        end = tl.where(prefix > 0, prefix, latest + 1)
-        share = tl.cdiv(end - begin, tl.num_programs(2) * KEYS) * KEYS
-        start = begin + split * share
-        stop = tl.minimum(end, start + share)
+            start = tl.maximum(start, tl.maximum(earliest + 1 - WINDOW, 0) // KEYS * KEYS)
+        stop = tl.where(stop > 0, stop, latest + 1)
 
         work = own, kv + head * 2 * BLOCK_SIZE * SIZE, table, places, scale
         state = tl.zeros((ROWS, PADDED), tl.float32), tl.full((ROWS,), -1e20, tl.float32), tl.zeros((ROWS,), tl.float32)
@@ -113,41 +109,42 @@ def attend(
         state = _absorb(state, work, diagonal, stop, True, 0, KEYS, KV_HEADS, SIZE, PADDED, BLOCK_SIZE)
         sums, peak, total = state
 
-        total = tl.maximum(total, 1e-30, propagate_nan=tl.PropagateNan.ALL)  # a split may hold no key that a row sees
-        if parts is None:
-            tl.store(out + corner + cells, sums / total[:, None], real)
+        total = tl.maximum(total, 1e-30, propagate_nan=tl.PropagateNan.ALL)  # A tile may hold no key that a row sees.
+        results = sums / total[:, None]
+        if ordinal < 0:
+            tl.store(out + corner + cells, results, real)
         else:
-            part = (((first - first_token) * KV_HEADS + head) * GROUP + heads) * part_count + first_part + split
-            tl.store(parts + part[:, None] * SIZE + columns[None, :], sums / total[:, None], real)
+            part = tl.load(part_starts + first + rows // GROUP, used, other=0) + ordinal
+            part = (part * KV_HEADS + head) * GROUP + rows % GROUP
+            tl.store(parts + part[:, None] * SIZE + columns[None, :], results, real)
             tl.store(log_totals + part, peak + tl.log2(total), used)
 
 
-@triton.jit(do_not_specialize=["first_tile", "first_token", "own_parts", "part_count"])
+@triton.jit
 def merge(
     out: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
-    tiles: tl.tensor,
-    first_tile: tl.tensor,
-    first_token: tl.tensor,
-    own_parts: tl.tensor,
-    part_count: tl.tensor,
-    MAX_PARTS: tl.constexpr,
+    part_starts: tl.tensor,
+    AT_ONCE: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
-    TILE_FIELDS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    """The grid is (tiles, tokens in a tile, heads). Parts after a tile's own are those of a shared prefix."""
-    tile, head = tiles + (first_tile + tl.program_id(0)) * TILE_FIELDS, tl.program_id(2)
-    if tl.program_id(1) < tl.load(tile + 1):
-        token = tl.load(tile) + tl.program_id(1)
-        steps, columns = tl.arange(0, MAX_PARTS), tl.arange(0, PADDED)
-        count = tl.where(tl.load(tile + 3) > 0, part_count, own_parts)
-        part = ((token - first_token) * HEADS + head) * part_count + steps
-        logs = tl.load(log_totals + part, steps < count, other=float("-inf"))
-        shares = tl.exp2(logs - tl.max(logs))
-        real = (steps[:, None] < count) & (columns[None, :] < SIZE)
-        results = tl.load(parts + part[:, None] * SIZE + columns[None, :], real, other=0.0)
-        target = out + (token.to(tl.int64) * HEADS + head) * SIZE
-        tl.store(target + columns, tl.sum(results * shares[:, None], 0) / tl.sum(shares), columns < SIZE)
+    """The grid is (tokens, heads)."""
+    await_inputs(EARLY)
+    token, head, columns = tl.program_id(0), tl.program_id(1), tl.arange(0, PADDED)
+    start, stop = tl.load(part_starts + token), tl.load(part_starts + token + 1)
+    if start < stop:
+        sums, peak, total = tl.zeros((PADDED,), tl.float32), float("-inf"), 0.0
+        for offset in range(start, stop, AT_ONCE):
+            steps = offset + tl.arange(0, AT_ONCE)
+            part, real = steps * HEADS + head, (steps[:, None] < stop) & (columns[None, :] < SIZE)
+            results = tl.load(parts + part[:, None] * SIZE + columns[None, :], real, other=0.0)
+            logs = tl.load(log_totals + part, steps < stop, other=float("-inf"))
+            higher = tl.maximum(peak, tl.max(logs))
+            shares, shrink = tl.exp2(logs - higher), tl.exp2(peak - higher)
+            sums = sums * shrink + tl.sum(results * shares[:, None], 0)
+            peak, total = higher, total * shrink + tl.sum(shares)
+        tl.store(out + (token.to(tl.int64) * HEADS + head) * SIZE + columns, sums / total, columns < SIZE)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from hotzone.kernels.batch import AttentionMetadata, RecurrentMetadata
-from hotzone.kernels.gpu import delta, pointwise
+from hotzone.kernels.batch import AttentionMetadata, Batch, RecurrentMetadata
+from hotzone.kernels.gpu import delta, follow, pointwise, sampling
 from hotzone.kernels.gpu.card import Card, padded
-from hotzone.kernels.parameters import Activation, DeltaRule, Norm, Rope
+from hotzone.kernels.parameters import Activation, Adjustments, DeltaRule, Norm, Rope
 from hotzone.kernels.reference import Kernels
 from hotzone.kernels.spans import BLOCK_SIZE
 
@@ -24,7 +24,7 @@ class FusedKernels(Kernels):
 
     def __init__(self, device: torch.device, dtype: torch.dtype, card: Card) -> None:
         super().__init__(device, dtype)
-        self._early = card.early_launch
+        self._card, self._early = card, card.early_launch
 
     def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         out = torch.empty_like(x)
@@ -89,3 +89,9 @@ class FusedKernels(Kernels):
                 out, *prepared, x, states, metadata.runs, metadata.chunks, num_stages=2, **sizes, **shares
             )
         return out
+
+    def sample(self, drawn: Tensor, logits: Tensor, draws: Tensor, adjustments: Adjustments | None = None) -> None:
+        sampling.launch(self._card, drawn, logits, draws, adjustments)
+
+    def follow(self, batch: Batch, drawn: Tensor) -> None:
+        follow.launch(batch, drawn)

@@ -8,11 +8,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hotzone.kernels.batch import NO_SLOT, AttentionMetadata, RecurrentMetadata
-from hotzone.kernels.parameters import Activation, DeltaRule, GroupedLinear, Linear, Norm, Rope
+from hotzone.kernels.batch import NO_SLOT, AttentionMetadata, Batch, RecurrentMetadata
+from hotzone.kernels.parameters import (
+    Activation,
+    Adjustments,
+    AttentionShape,
+    DeltaRule,
+    GroupedLinear,
+    Linear,
+    Norm,
+    Rope,
+)
 from hotzone.kernels.quantized import Matrix, Quantized
-from hotzone.kernels.reference import delta
+from hotzone.kernels.reference import delta, follow, sampling
 from hotzone.kernels.spans import BLOCK_SIZE, MAX_DECODE_TOKENS
+from hotzone.kernels.tiling import TileSize, TileSizes
 
 _ACTIVATIONS: dict[Activation, Linear] = {
     Activation.SILU: functional.silu,
@@ -46,9 +56,9 @@ class Kernels:
     def share_cpu(self, wanted: bool) -> None:
         """Leave one CPU core to other work, or take them all again. Only a back end that needs them all cares."""
 
-    def tile_tokens(self, group: int, head_size: int) -> tuple[int, int]:
-        """The most that `attention` takes in a short tile and in a long one, when `group` heads share a KV head."""
-        return MAX_DECODE_TOKENS, 512
+    def tile_sizes(self, heads: AttentionShape) -> TileSizes:
+        """How `attention` wants its work cut up. A model asks before it runs one of this shape."""
+        return TileSizes(TileSize(512), TileSize(MAX_DECODE_TOKENS), TileSize(512), heads.window)
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Memory for something large that stays, such as the KV pool."""
@@ -120,8 +130,8 @@ class Kernels:
     ) -> Tensor:
         """Of each token over its own sequence, or the last `window` tokens of it, as `[tokens, heads * head size]`."""
         out = torch.empty_like(queries)
-        for first, count, table, _, _ in metadata.tiles[metadata.shared_tiles :].tolist():
-            if not count:
+        for first, count, table, _, earlier_stop, _ in metadata.tiles.tolist():
+            if earlier_stop or not count:  # The tile that holds a token's own key does the work of all its others.
                 continue
             rows = slice(first, first + count)
             own = metadata.positions[rows, None]
@@ -141,3 +151,11 @@ class Kernels:
         `states` is float32, `[slots, state size]`. No slot is both read and written in one step.
         """
         return delta.delta_rule(x, rule, states, metadata)
+
+    def sample(self, drawn: Tensor, logits: Tensor, draws: Tensor, adjustments: Adjustments | None = None) -> None:
+        """Write each draw's token to its row of `drawn`, or NOT_FINITE. `logits` is left as it is."""
+        sampling.sample(drawn, logits, draws, adjustments)
+
+    def follow(self, batch: Batch, drawn: Tensor) -> None:
+        """Fill in each span that has a `Continuation`, from the tokens that the step before drew."""
+        follow.follow(batch, drawn)

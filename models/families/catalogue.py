@@ -19,6 +19,8 @@ class Family:
     """Attention and the feed-forward network each have a norm after them too."""
     scaled_embeddings: bool = False
     layer_scalar: bool = False
+    fits_float16: bool = True
+    """Whether its activations stay within the range of float16."""
     """Each layer scales the whole residual stream."""
     fused_network: bool = False
     """The feed-forward network is `shared_mlp`, which holds its gate and up projections as one matrix."""
@@ -29,7 +31,9 @@ class Family:
 
 
 _QWEN3_5 = Family("Qwen3.5", qk_norm=True, gated_attention=True, norm_offset=1.0)
-_GEMMA3 = Family("Gemma 3", qk_norm=True, norm_offset=1.0, normed_outputs=True, scaled_embeddings=True)
+_GEMMA3 = Family(
+    "Gemma 3", qk_norm=True, norm_offset=1.0, normed_outputs=True, scaled_embeddings=True, fits_float16=False
+)
 _GEMMA4 = replace(_GEMMA3, name="Gemma 4", norm_offset=0.0, value_norm=True, unscaled_scores=True, layer_scalar=True)
 
 FAMILIES = {

@@ -120,5 +120,8 @@ class RandomWeights:
             codes.new_full((outputs, groups), 0.03 / half, dtype=torch.float32),
             codes.new_full((outputs, groups), half),
         )
+        if scheme.method == "fp8":  # Codes up to 126 are finite and at most 448, and the top bit is the sign.
+            codes.random_(0, 127, generator=self._generator)
+            return Quantized(Coding.FP8, codes | (codes & 1) << 7, scales * (half / 448), zeros * 0)
         coding = Coding.INT4 if scheme.bits == 4 else Coding.INT8
         return Quantized(coding, codes.random_(1, 2 * half, generator=self._generator), scales, zeros)

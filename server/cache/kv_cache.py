@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from hotzone.kernels.spans import LayerKind, Span
+from hotzone.kernels.spans import Continuation, LayerKind, Span
 from hotzone.server.cache.hashing import HashedTokens, Scope, root_hash
 from hotzone.server.cache.managers.attention import AttentionManager
 from hotzone.server.cache.managers.recurrent import RecurrentManager
@@ -88,19 +88,28 @@ class KVCache:
             tier.timed(0)  # Otherwise one slow moment would rule the tier out for good.
         return False
 
-    def extend(self, tokens: HashedTokens, length: int) -> bool:
-        return all(manager.extend(tokens, length) for manager in self.managers)
+    def extend(self, tokens: HashedTokens, length: int, slack: int = 0) -> bool:
+        return all(manager.extend(tokens, length, slack) for manager in self.managers)
 
-    def span(self, tokens: HashedTokens, ids: Sequence[int], start: int, outputs: int = 1) -> Span:
+    def span(
+        self,
+        tokens: HashedTokens,
+        ids: Sequence[int],
+        start: int,
+        outputs: int = 1,
+        follows: Continuation | None = None,
+    ) -> Span:
         """Where the states of these tokens go, in a step that is about to run and for which room has been made."""
-        tables: dict[LayerKind, list[int]] = {}
-        snapshots: dict[int, int] = {}
+        span = Span(ids, start, outputs=outputs, follows=follows)
         for manager in self.managers:
             if isinstance(manager, RecurrentManager):
-                snapshots = manager.slots(tokens, start, start + len(ids))
+                follows = follows and follows._replace(states=manager.outcomes(tokens, start))
+                span = span._replace(follows=follows, snapshots=manager.slots(tokens, start, span.stop))
+            elif manager.kind is LayerKind.FULL:
+                span = span._replace(block_table=manager.block_table(tokens, start, span.reach))
             else:
-                tables[manager.kind] = manager.block_table(tokens, start, start + len(ids))
-        return Span(ids, start, tables.get(LayerKind.FULL, ()), outputs, tables.get(LayerKind.WINDOW, ()), snapshots)
+                span = span._replace(window_block_table=manager.block_table(tokens, start, span.reach))
+        return span
 
     def commit(self, tokens: HashedTokens, length: int) -> None:
         for manager in self.managers:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -24,7 +24,15 @@ from hotzone.server.engine.output.request_state import ReplyRules, RequestState
 from hotzone.server.engine.request import EngineError, Grammar, Output, Request, RequestError, Sampling
 from hotzone.server.engine.scheduling.costs import CostMeter
 from hotzone.server.engine.scheduling.drafting import Drafter, EarlierReplies
-from hotzone.server.engine.scheduling.plan import Draw, PendingStep, Runner, ScheduledSequence, StepPlan, StepResult
+from hotzone.server.engine.scheduling.plan import (
+    Draw,
+    PendingStep,
+    Runner,
+    ScheduledSequence,
+    StepLimits,
+    StepPlan,
+    StepResult,
+)
 from hotzone.server.engine.scheduling.planner import Planner
 from hotzone.server.engine.scheduling.scheduler import Scheduler
 
@@ -38,12 +46,13 @@ _EXPIRY_SECONDS = 0.25
 @dataclass(frozen=True)
 class CoreSettings:
     rules: ReplyRules
-    token_budget: int
-    max_running: int
+    limits: StepLimits
     streaming_budget: int
     speculation: bool
     overlap: bool
-    draws_drafts_at_once: bool
+    """It has all of a draft's rows drawn at once. Without it, those after a wrong guess are skipped."""
+    paces_prefill: bool
+    """Whether measured costs replace the streaming budget."""
     ttl: float | None
     clock: Callable[[], float] = time.time
 
@@ -59,6 +68,9 @@ class _FailedStep:
 
     error: Exception
     offloaded: Offloaded = field(default_factory=dict)
+
+    def finish(self, draws: Sequence[Draw]) -> None:
+        pass
 
     def wait(self) -> NoReturn:
         raise self.error
@@ -77,10 +89,10 @@ class EngineCore:
         self.commands: SimpleQueue[Command] = SimpleQueue()
         self.emit: Callable[[Event], object] = lambda event: None
         self.scheduler: Scheduler[RequestState] = Scheduler(
-            cache, settings.token_budget, settings.max_running, settings.streaming_budget
+            cache, settings.limits.tokens, settings.limits.sequences, settings.streaming_budget
         )
         self.planner = Planner(
-            self.scheduler, cache, overlap=settings.overlap, draws_drafts_at_once=settings.draws_drafts_at_once
+            self.scheduler, cache, settings.limits, overlap=settings.overlap, paces=settings.paces_prefill
         )
         self.counters = Counters()
         self._states: dict[int, RequestState] = {}
@@ -107,13 +119,17 @@ class EngineCore:
                     self._handle(self.commands.get(timeout=timeout))
 
     def step(self) -> bool:
-        """Launch the next step, and then take the results of the last. Returns whether there was either."""
+        """Launch the next step, take the results of the last, and then queue the draws that depend on those.
+
+        Returns whether there was either step.
+        """
         self._drain_commands()
         previous = self._launched
         plan = self._plan(after=previous)
         self._launched = self._launch(plan) if plan else None
-        if previous:
-            self._update(*previous)
+        taken = self._update(*previous) if previous else {}
+        if self._launched:
+            self._launched = self._finish(*self._launched, taken)
         self._outbox.flush(may_hold=bool(plan or previous))
         return bool(plan or previous)
 
@@ -134,14 +150,33 @@ class EngineCore:
         self.cache.finish_offloads(step.offloaded)
         return _Launched(plan, step)
 
-    def _update(self, plan: StepPlan, step: PendingStep) -> None:
+    def _finish(self, plan: StepPlan, step: PendingStep, taken: Mapping[int, list[int]]) -> _Launched:
+        """The device is busy with the step meanwhile. `taken` has each sequence's tokens from the step before."""
+        drawn, sequences, draws = {draw.sequence for draw in plan.draws}, [], []
+        for one in plan.sequences:
+            if (state := self._states.get(one.id)) and one.samples and one.id not in drawn:
+                if follows := one.span.follows:
+                    one = one._replace(draft=follows.draft(taken[one.id], len(one.draft)))
+                try:
+                    draws += state.draws(one.draft if self.settings.overlap else ())
+                except EngineError as error:
+                    self._fail(state, error)
+            sequences.append(one)
+        try:
+            step.finish(draws)
+        except Exception as error:
+            step = _FailedStep(error)
+        return _Launched(plan._replace(sequences=sequences), step)
+
+    def _update(self, plan: StepPlan, step: PendingStep) -> dict[int, list[int]]:
+        """Returns the tokens that each sequence took."""
         # A sequence may have ended while its step was pending. Whatever reuses its blocks is queued behind that step.
         sequences = {self._states[one.id]: one for one in plan.sequences if one.id in self._states}
         try:
             result = step.wait()
         except Exception as error:
             self._recover(plan, error)
-            return
+            return {}
         self._measure(plan, result, [state for state in sequences if not state.generated])
         accepted = accept_tokens(sequences, step, result)
         for state, fault in accepted.errors.items():
@@ -155,6 +190,7 @@ class EngineCore:
             self._advance(state, sequences[state], outputs.get(state))
         if accepted.failure:
             self._recover(plan, accepted.failure)
+        return {state.id: output.tokens for state, output in outputs.items()}
 
     def _measure(self, plan: StepPlan, result: StepResult, prefilling: list[RequestState]) -> None:
         lengths = {one.id: len(one.span.tokens) for one in plan.sequences}

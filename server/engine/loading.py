@@ -32,7 +32,8 @@ from hotzone.server.cache.tiers.disk import DiskTier
 from hotzone.server.cache.tiers.identity import Fingerprint, identify, stamp, stored_name
 from hotzone.server.cache.tiers.tier import HostTier, Tier
 from hotzone.server.engine.core import CoreSettings, EngineCore
-from hotzone.server.engine.execution import memory, pool_sizes
+from hotzone.server.engine.execution import budgets, memory, pool_sizes
+from hotzone.server.engine.execution.copy_stream import staging_bytes
 from hotzone.server.engine.execution.graphs import GraphRecorder, cuda_recorder
 from hotzone.server.engine.execution.runner import ModelRunner
 from hotzone.server.engine.messages import Ready, StoredCache
@@ -68,29 +69,27 @@ def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: Gra
     """Raises ValueError, with one line for the user, if the settings cannot be served."""
     try:
         with torch.inference_mode():
-            return _load(settings, kernels or select_kernels(settings.device, settings.dtype), recorder)
+            return _load(settings, kernels, recorder)
     except (MemoryError, torch.OutOfMemoryError) as error:
         advice = "lower --kv-cache-memory, or choose a smaller or quantised model"
         raise ModelError(f"memory ran out while loading ({str(error).partition('. ')[0]}): {advice}") from error
 
 
-def _load(settings: EngineSettings, kernels: Kernels, recorder: GraphRecorder | None) -> Loaded:
+def _load(settings: EngineSettings, kernels: Kernels | None, recorder: GraphRecorder | None) -> Loaded:
+    # Whatever can be refused from the config alone is refused before the weights are downloaded.
+    config = read_config(folder := locate(settings.model, weights=False))
+    kernels = kernels or select_kernels(settings.device, settings.dtype, float16_is_safe=config.family.fits_float16)
     on_gpu, dummy, int8 = kernels.device.type == "cuda", settings.load_format == "dummy", bool(settings.quantization)
     if on_gpu:
         torch.cuda.set_device(kernels.device)
-    token_budget = settings.token_budget or (8192 if on_gpu else 512)
-    max_running = min(token_budget, settings.max_running or (256 if on_gpu else 64))
-
-    # Whatever can be refused from the config alone is refused before the weights are downloaded.
-    folder = locate(settings.model, weights=False)
-    config = read_config(folder)
+    limits, held_by_others = budgets.step_limits(settings, kernels.device), memory.held_by_others(kernels.device)
     if (settings.max_model_len or 0) > config.context:
         raise ModelError(
             f"--max-model-len {settings.max_model_len} is more than the model's {config.context} positions"
         )
     footprint, states = Footprint.of(config), states_of(config, kernels.dtype)
     memory.refuse_if_too_large(footprint, config.scheme, kernels, int8=int8)
-    sliding = pool_sizes.sliding_blocks(config, token_budget)
+    sliding = pool_sizes.sliding_blocks(config, limits.tokens)
     if settings.kv_cache_memory is not None:
         pool_sizes.share_out(settings.kv_cache_memory, states, sliding, settings.max_model_len)
 
@@ -101,15 +100,20 @@ def _load(settings: EngineSettings, kernels: Kernels, recorder: GraphRecorder | 
     model = Decoder(Builder(config, weights, kernels, int8), progress=settings.progress)
     return_freed_memory()
 
-    pool_bytes = memory.pool_bytes(settings.kv_cache_memory, model, token_budget, max_running)
-    blocks = pool_sizes.share_out(pool_bytes, states, sliding, settings.max_model_len)
     block_bytes = {kind: state.size for kind, state in states.items()}
+    has_tiers = on_gpu and (settings.host_cache_memory != 0 or settings.cache_dir)
+    staging = staging_bytes(block_bytes, kernels.device) if has_tiers else 0
+    pool_bytes = budgets.pool_bytes(settings, model, limits, staging=staging, held_by_others=held_by_others)
+    blocks = pool_sizes.share_out(pool_bytes, states, sliding, settings.max_model_len)
     host_bytes = memory.host_tier_bytes(settings.host_cache_memory, kernels.device, beside=pool_bytes)
     shares = _shares(blocks, block_bytes)
     host_slots = {kind: int(host_bytes * shares[kind]) // block_bytes[kind] for kind in blocks if host_bytes}
-    runner = ModelRunner(model, blocks, token_budget=token_budget, max_running=max_running, host_slots=host_slots)
+    runner = ModelRunner(model, blocks, limits, host_slots)
     if settings.graphs and (recorder or (on_gpu and kernels.capturable)):
-        runner.record_graphs(recorder or cuda_recorder())
+        runner.record_graphs(recorder or cuda_recorder(kernels.device))
+    elif on_gpu:  # Each size of step may take other kernels, and none should be compiled while a request waits.
+        for layout in runner.layouts:
+            runner.run_padding(layout)
 
     fingerprint = Fingerprint(stamps, str(kernels.dtype), int8, kernels.stored_name, config.text)
     tiers: dict[LayerKind, list[Tier]] = {kind: [HostTier(kind, slots)] for kind, slots in host_slots.items()}
@@ -124,7 +128,7 @@ def _load(settings: EngineSettings, kernels: Kernels, recorder: GraphRecorder | 
                 tiers.setdefault(kind, []).append(disk)
         on_error.pop_all()
     managers = [
-        _manager(kind, BlockPool(size), tiers.get(kind, []), window=config.window, token_budget=token_budget)
+        _manager(kind, BlockPool(size), tiers.get(kind, []), window=config.window, token_budget=limits.tokens)
         for kind, size in blocks.items()
     ]
 
@@ -144,12 +148,11 @@ def _load(settings: EngineSettings, kernels: Kernels, recorder: GraphRecorder | 
     )
     core_settings = CoreSettings(
         rules=ReplyRules(ready.context, ready.end_tokens, vocabulary.spellings.__getitem__),
-        token_budget=token_budget,
-        max_running=max_running,
+        limits=limits,
         streaming_budget=384 if on_gpu else 192,
         speculation=settings.speculation,
         overlap=on_gpu if settings.overlap is None else settings.overlap,
-        draws_drafts_at_once=on_gpu,
+        paces_prefill=on_gpu,
         ttl=settings.cache_ttl,
     )
     cache = KVCache(managers, BLOCK_SIZE, identity, directory)

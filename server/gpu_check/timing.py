@@ -222,7 +222,7 @@ def attention(rig: Rig) -> Iterator[Figure]:
     queries = kernels.zeros(new, heads.queries, heads.size).normal_()
 
     def seconds(span: Span) -> float:
-        metadata = attention_metadata(kernels, heads, [span])
+        metadata = attention_metadata(kernels.tile_sizes(heads.shape), [span], kernels.device)
         return rig.seconds(lambda: kernels.attention(queries[: len(span.tokens)], kv, metadata, heads.size**-0.5))
 
     flat = queries.transpose(0, 1)[None].contiguous()

@@ -122,7 +122,7 @@ class AttentionManager(CacheManager[_Table]):
         """A block that will not be written can be shared. Writing after an unused one's last token loses nothing."""
         return not next_place or (not ref_count and holds == next_place)
 
-    def extend(self, tokens: HashedTokens, length: int) -> bool:
+    def extend(self, tokens: HashedTokens, length: int, slack: int = 0) -> bool:
         table = self._tables[tokens]
         missing = self._blocks_for(min(length, table.scheduled + self._step)) - len(table.ids)
         if missing > self.pool.available:

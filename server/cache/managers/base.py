@@ -55,8 +55,11 @@ class CacheManager(ABC, Generic[Table]):
         """Hold the states that `start` needs, and room to go on. Returns those that lower tiers must first bring."""
 
     @abstractmethod
-    def extend(self, tokens: HashedTokens, length: int) -> bool:
-        """Make room for a step towards `length` tokens, if there is any. Those past the sequence's end are a draft."""
+    def extend(self, tokens: HashedTokens, length: int, slack: int = 0) -> bool:
+        """Make room for a step towards `length` tokens, if there is any.
+
+        Those past the sequence's end are drafted, `slack` of them in the step that is still running.
+        """
 
     @abstractmethod
     def commit(self, tokens: HashedTokens, length: int) -> None:

@@ -55,6 +55,11 @@ class RecurrentManager(CacheManager[_Table]):
         self.lower.before_writing(slots.values())
         return slots | ({start: source.id} if source else {})
 
+    def outcomes(self, tokens: HashedTokens, first: int) -> list[int]:
+        """The slots of the states that the running step may end with, from that of position `first` on."""
+        table = self._tables[tokens]
+        return [block.id for end, block in sorted(table.steps[table.position].items()) if end >= first]
+
     def held(self, tokens: HashedTokens) -> list[int]:
         table = self._tables[tokens]
         return [block.id for block in (table.current, *table.unwritten) if block]
@@ -100,10 +105,10 @@ class RecurrentManager(CacheManager[_Table]):
         self.extend(tokens, len(tokens))
         return pieces
 
-    def extend(self, tokens: HashedTokens, length: int) -> bool:
+    def extend(self, tokens: HashedTokens, length: int, slack: int = 0) -> bool:
         """Any of a draft's tokens may be the last that is kept, so each needs a slot."""
         table = self._tables[tokens]
-        drafted = max(0, length - len(tokens) - (table.position in table.steps))
+        drafted = max(0, length - slack - len(tokens) - (table.position in table.steps))
         missing = 1 + drafted - len(table.spares)
         if drafted:
             others = sum(max(0, len(other.unwritten) - 1) for other in self._tables.values() if other is not table)
@@ -127,6 +132,10 @@ class RecurrentManager(CacheManager[_Table]):
             if end != length:
                 self._release(tokens, block, end)
         table.position, table.current = length, step[length]
+        # The step behind this one was planned as if no drafted token were right, and the device has moved it on.
+        if table.steps:
+            start, later = table.steps.popitem()
+            table.steps[length] = {end + length - start: block for end, block in later.items()}
 
     def _name(self, tokens: HashedTokens, block: Block, end: int) -> None:
         """It replaces an unused snapshot of the same tokens."""

@@ -1,4 +1,4 @@
-"""How much memory is free, whether a model fits, and what is then left for its cache."""
+"""How much memory is free, and whether a model fits."""
 
 from pathlib import Path
 
@@ -6,16 +6,12 @@ import psutil
 import torch
 
 from hotzone.kernels.reference import Kernels
-from hotzone.kernels.spans import Span, blocks_for
-from hotzone.models.decoder import Decoder
 from hotzone.models.errors import ModelError
 from hotzone.models.footprint import INT4, INT8, Footprint
 from hotzone.models.loading.quantization import Scheme
-from hotzone.server.engine.execution.runner import ModelRunner
 from hotzone.server.sizes import GIB, format_size
 
 _CGROUP = Path("/sys/fs/cgroup")
-_SAMPLER_COPIES = 6  # float32 copies of a step's logits that sampling holds at its peak, sorting included
 _ROOM_FOR_WEIGHTS = 0.8  # of free memory, in advice: the cache needs some too
 
 
@@ -29,6 +25,11 @@ def free_bytes(device: torch.device) -> int:
         if file.is_file() and (limit := file.read_text().strip()).isdigit():
             limits.append(int(limit) - psutil.Process().memory_info().rss)
     return min(limits)
+
+
+def held_by_others(device: torch.device) -> int:
+    """What is taken of a card before the model is loaded. It includes this process's own CUDA context."""
+    return torch.cuda.mem_get_info(device)[1] - free_bytes(device) if device.type == "cuda" else 0
 
 
 def refuse_if_too_large(footprint: Footprint, scheme: Scheme | None, kernels: Kernels, *, int8: bool) -> None:
@@ -63,29 +64,3 @@ def host_tier_bytes(asked: int | None, device: torch.device, *, beside: int) -> 
     if asked > free:
         raise ModelError(f"--host-cache-memory asks for {format_size(asked)}, but {format_size(free)} are free")
     return asked
-
-
-def pool_bytes(asked: int | None, model: Decoder, token_budget: int, max_running: int) -> int:
-    """The size of the device's pools, now that the weights are loaded."""
-    device = model.kernels.device
-    if asked is not None:
-        if asked > (free := free_bytes(device)):
-            sizes = f"{format_size(asked)}, but {format_size(free)}"
-            raise ModelError(f"--kv-cache-memory asks for {sizes} are free beside the weights")
-        return asked
-    if device.type != "cuda":
-        return min(4 * GIB, free_bytes(device) // 4)
-    working = _largest_step_bytes(model, token_budget) + _SAMPLER_COPIES * 4 * max_running * model.config.vocabulary
-    free = free_bytes(device)
-    return max(0, free - working - max(GIB // 2, free // 20))  # the margin is for graphs and fragmentation
-
-
-def _largest_step_bytes(model: Decoder, token_budget: int) -> int:
-    tokens = min(token_budget, model.config.context)
-    blocks = [0] * blocks_for(tokens)
-    spans = [Span([0] * tokens, 0, blocks, window_block_table=blocks)] * (token_budget // tokens)
-    runner = ModelRunner(model, dict.fromkeys(model.states, 1), token_budget=token_budget, max_running=len(spans))
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    model.logits(runner.forward(spans))
-    return torch.cuda.max_memory_allocated() - before

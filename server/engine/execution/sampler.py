@@ -1,109 +1,70 @@
-"""Choose the next token of many sequences at once.
+"""Turns draws into the tensors that the sampling kernels read, and reports log-probabilities."""
 
-Each token is the inverse of its distribution's CDF at one number from the sequence's own random
-stream. So the same seed and logits give the same token, whatever else is in the batch.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from hotzone.kernels.transfer import upload
-from hotzone.server.engine.request import Logprob, Sampling
+from hotzone.kernels.batch import DRAW_FIELDS
+from hotzone.kernels.parameters import Adjustments
+from hotzone.kernels.reference import Kernels
+from hotzone.kernels.transfer import download, upload_together
+from hotzone.server.engine.request import Logprob
 from hotzone.server.engine.scheduling.plan import Draw
 
-_USUAL_NUCLEUS = 256
+
+def sample(kernels: Kernels, drawn: Tensor, logits: Tensor, rows: Sequence[int], draws: Sequence[Draw]) -> None:
+    """Write the token of each draw to its row of `drawn`. On a GPU this is one copy and one kernel."""
+    width = logits.shape[1]
+    arrays = [] if all(draw.is_plain for draw in draws) else _adjustments(draws, width)
+    own, *adjustments = upload_together([settings(rows, draws, width), *arrays], logits.device)
+    kernels.sample(drawn, logits, own, Adjustments(*adjustments) if adjustments else None)
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """One token for each row. `logits` is left as it is, and on a GPU nothing here waits."""
-    logits = _adjusted(logits, draws)
-    rows = [row for row, draw in enumerate(draws) if not draw.sampling.greedy]
-    if len(rows) == len(draws):
-        return _invert(logits, draws)
-    # numpy's is several times faster than torch's on a CPU.
-    tokens = torch.from_numpy(logits.numpy().argmax(axis=-1)) if logits.is_cpu else logits.argmax(dim=-1)
-    if rows:
-        random = upload(rows, logits.device)
-        tokens.index_copy_(0, random, _invert(logits.index_select(0, random), [draws[row] for row in rows]))
-    return tokens
+def settings(rows: Sequence[int], draws: Sequence[Draw | None], width: int) -> NDArray[np.float32]:
+    """A row without a draw gives its likeliest token, which shows whether its logits are numbers."""
+    table = np.zeros((len(rows), DRAW_FIELDS), np.float32)
+    table[:, 0] = rows
+    for fields, draw in zip(table, draws, strict=True):
+        if draw and not (sampling := draw.sampling).greedy:
+            top_k = sampling.top_k if 0 < sampling.top_k < width else 0
+            fields[1:] = sampling.temperature, top_k, sampling.top_p, sampling.min_p, draw.quantile
+    return table
 
 
-def logprobs(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[Logprob]:
-    scores = logits.float().log_softmax(dim=-1)
-    own = scores.gather(1, torch.tensor(tokens, device=scores.device)[:, None])[:, 0].tolist()
-    best = scores.topk(min(alternatives, scores.shape[1]))
-    return [
-        Logprob(token, value, list(zip(others, values, strict=True)))
-        for token, value, others, values in zip(tokens, own, best.indices.tolist(), best.values.tolist(), strict=True)
-    ]
-
-
-def _adjusted(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """A float32 copy, with biases and penalties. Both touch few tokens, so they are applied sparsely."""
-    logits = logits.to(torch.float32, copy=True)
-    flat, width = logits.view(-1), logits.shape[1]
-    cells: list[int] = []
-    shifts: list[float] = []
-    repeated, factors = [], []
-    for row, draw in enumerate(draws):
-        sampling = draw.sampling
-        if sampling.repetition_penalty != 1:
-            seen = np.flatnonzero(np.bincount(np.append(draw.prompt, np.fromiter(draw.counts, np.int64))))
-            repeated.append(seen + row * width)
-            factors.append(np.full(len(seen), sampling.repetition_penalty, np.float32))
-        cells += (row * width + token for token in sampling.logit_bias)
-        shifts += sampling.logit_bias.values()
-        if sampling.presence_penalty or sampling.frequency_penalty:
-            cells += (row * width + token for token in draw.counts)
-            shifts += (-sampling.presence_penalty - sampling.frequency_penalty * n for n in draw.counts.values())
-    if repeated:
-        where, factor = (upload(np.concatenate(parts), flat.device) for parts in (repeated, factors))
-        values = flat[where]
-        flat[where] = torch.where(values > 0, values / factor, values * factor)
-    if cells:
-        flat.index_add_(0, upload(cells, flat.device), upload(shifts, flat.device, flat.dtype))
-    for row, draw in enumerate(draws):
+def _adjustments(draws: Sequence[Draw], width: int) -> list[NDArray[np.int32] | NDArray[np.float32]]:
+    masks = np.full((len(draws), -(-width // 32)), -1, np.int32)
+    for own, draw in zip(masks, draws, strict=True):
         if draw.mask:
-            bits = np.unpackbits(np.frombuffer(draw.mask, np.uint8), count=width, bitorder="little")
-            logits[row].masked_fill_(upload(bits == 0, flat.device), -torch.inf)
-    return logits
+            own[:] = np.frombuffer(draw.mask, np.int32, len(own))
+    tokens, penalties, shifts = zip(*map(_changes, draws), strict=True)
+    starts = np.array([0, *accumulate(map(len, tokens))], np.int32)
+    return [masks, starts, *map(np.concatenate, (tokens, penalties, shifts))]
 
 
-def _invert(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    samplings = [draw.sampling for draw in draws]
-    settings = [(draw.sampling.temperature, draw.sampling.min_p, draw.quantile) for draw in draws]
-    temperature, min_p, quantile = upload(settings, logits.device, logits.dtype).split(1, dim=1)
-    # The likeliest token gets a weight of exactly 1, which makes min-p a plain threshold.
-    weights = logits.sub_(logits.amax(dim=-1, keepdim=True)).div_(temperature).exp_()
-    if any(sampling.top_k > 0 or sampling.top_p < 1 for sampling in samplings):
-        weights *= weights >= torch.maximum(min_p, _lightest_kept(weights, samplings))
-    elif any(sampling.min_p for sampling in samplings):
-        weights *= weights >= min_p
-    cumulative = weights.cumsum_(dim=-1)
-    # A row of NaN would give an index past the end.
-    return torch.searchsorted(cumulative, quantile * cumulative[:, -1:])[:, 0].clamp_(max=weights.shape[1] - 1)
+def _changes(draw: Draw) -> tuple[NDArray[np.int32], NDArray[np.float32], NDArray[np.float32]]:
+    """The tokens that biases and penalties touch, each with its repetition penalty and its shift."""
+    sampling = draw.sampling
+    biased, counted = (np.fromiter(own, np.int32) for own in (sampling.logit_bias, draw.counts))
+    seen = np.concatenate([draw.prompt_tokens, counted])
+    tokens, places = np.unique(np.concatenate([biased, seen]), return_inverse=True)
+    penalties, shifts = np.ones(len(tokens), np.float32), np.zeros(len(tokens), np.float32)
+    shifts[places[: len(biased)]] = list(sampling.logit_bias.values())
+    penalties[places[len(biased) :]] = sampling.repetition_penalty
+    counts = np.fromiter(draw.counts.values(), np.float32)
+    shifts[places[len(places) - len(counts) :]] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+    return tokens, penalties, shifts
 
 
-def _lightest_kept(weights: Tensor, samplings: Sequence[Sampling]) -> Tensor:
-    """Each row's threshold under top-k and then top-p. It sorts only as much of the vocabulary as it must."""
-    width = weights.shape[1]
-    limits = [sampling.top_k if 0 < sampling.top_k < width else width for sampling in samplings]
-    top_k = upload(limits, weights.device)[:, None]
-    top_p = upload([sampling.top_p for sampling in samplings], weights.device, weights.dtype)[:, None]
-    unfiltered = (top_k == width) & (top_p == 1)
-    # A GPU sorts it all, sooner than stop to see whether a part was enough.
-    first_try = _USUAL_NUCLEUS if weights.is_cpu else width
-    size = min(width, max(first_try if limit == width else limit for limit in limits))
-    while True:
-        ranked = weights.topk(size).values
-        cumulative = ranked.cumsum(dim=-1)
-        mass = torch.where(
-            top_k < width, cumulative.gather(1, top_k.clamp(max=size) - 1), weights.sum(-1, keepdim=True)
-        )
-        last = torch.searchsorted(cumulative, top_p * mass)
-        if size >= max(limits) or bool(((last < size) | unfiltered).all()):
-            return ranked.gather(1, last.clamp(max=size - 1)).masked_fill(unfiltered, 0)
-        size = min(width, 16 * size)
+def logprobs(logits: Tensor, tokens: Tensor, alternatives: int) -> Callable[[], list[Logprob]]:
+    """Queues the work, for one token in each row. The function returned waits for it."""
+    scores, tokens = logits.log_softmax(dim=-1, dtype=torch.float32), tokens.long().clamp(min=0)
+    best = scores.topk(min(alternatives, scores.shape[1]))
+    columns = [download(one) for one in (tokens, scores.gather(1, tokens[:, None])[:, 0], best.indices, best.values)]
+    return lambda: [
+        Logprob(token, value, list(zip(others, values, strict=True)))
+        for token, value, others, values in zip(*(column() for column in columns), strict=True)
+    ]

@@ -7,6 +7,8 @@ from hotzone.server.engine.output.request_state import RequestState
 from hotzone.server.engine.request import EngineError, Output
 from hotzone.server.engine.scheduling.plan import PendingStep, ScheduledSequence, StepResult
 
+_NOT_A_NUMBER = "the model's output is not a number"
+
 
 @dataclass
 class Accepted:
@@ -25,12 +27,12 @@ def accept_tokens(
 ) -> Accepted:
     """Each sequence takes its token, and goes on to its next row for as long as that token is the drafted one.
 
-    So every token is sampled just as it would be without a draft, and grammars and penalties need no rollback.
+    So every token is sampled just as it would be without a draft. A row that has not been drawn yet is drawn now.
     """
     accepted, samples, going = Accepted(), dict(result.samples), []
     for state, scheduled in sequences.items():
         if state.id in result.not_finite:
-            accepted.errors[state] = EngineError("the model's output is not a number")
+            accepted.errors[state] = EngineError(_NOT_A_NUMBER)
             continue
         state.prompt_logprobs += result.prompt_logprobs.get(state.id, ())
         if scheduled.samples:
@@ -44,7 +46,7 @@ def accept_tokens(
         for state in going:
             try:
                 if (state.id, row) not in samples:
-                    draws.append(state.draw(row=row, ahead=0))
+                    draws += state.draws(row=row)
             except EngineError as error:
                 accepted.errors[state] = error
                 accepted.outputs.pop(state, None)
@@ -56,6 +58,10 @@ def accept_tokens(
         taking, going = [state for state in going if state not in accepted.errors], []
         for state in taking:
             sampled, draft = samples[state.id, row], sequences[state].draft
+            if sampled.token < 0:
+                accepted.errors[state] = EngineError(_NOT_A_NUMBER)
+                accepted.outputs.pop(state, None)
+                continue
             accepted.outputs.setdefault(state, []).append(output := state.accept(sampled))
             if not output.finish and row < len(draft) and sampled.token == draft[row]:
                 going.append(state)

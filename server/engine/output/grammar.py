@@ -35,6 +35,9 @@ class Matcher:
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
 
+    def undo(self, tokens: int) -> None:
+        self._matcher.rollback(tokens)
+
 
 class GrammarCompiler:
     """Nothing is imported or built until the first grammar, because many engines never see one."""

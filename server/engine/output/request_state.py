@@ -3,8 +3,10 @@
 import random
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
+
+import numpy as np
 
 from hotzone.server.cache.hashing import HashedTokens
 from hotzone.server.engine.messages import Add
@@ -12,7 +14,7 @@ from hotzone.server.engine.output.detokenizer import Detokenizer
 from hotzone.server.engine.output.grammar import Matcher
 from hotzone.server.engine.request import Finish, FinishReason, Logprob, Output
 from hotzone.server.engine.scheduling.drafting import Drafter
-from hotzone.server.engine.scheduling.plan import Draw, Sampled
+from hotzone.server.engine.scheduling.plan import NO_TOKENS, Draw, Sampled
 from hotzone.server.engine.scheduling.sequence import Sequence
 
 
@@ -41,9 +43,9 @@ class RequestState(Sequence):
 
         room = rules.context - len(tokens)
         self.max_tokens = room if sampling.max_tokens is None else min(room, sampling.max_tokens)
-        penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-        self.is_memoryless = not (matcher or penalised)
-        """Whether a token can be sampled before the ones that precede it are known."""
+        self._is_penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+        self.is_plain = not (matcher or self._is_penalised or sampling.logit_bias)
+        """Whether its tokens are drawn from the logits as they are, and so need nothing of the tokens before."""
         self.drafter: Drafter | None = None
         self.prompt_logprobs: list[Logprob] = []
         self.prefill_seconds = 0.0
@@ -53,6 +55,9 @@ class RequestState(Sequence):
         self._random = random.Random(None if sampling.seed is None else f"{sampling.seed}/{choice}")
         self._quantiles: list[float] = []
         self._counts: Counter[int] = Counter()
+        self._prompt_tokens = (
+            np.unique(np.array(request.prompt, np.int32)) if sampling.repetition_penalty != 1 else NO_TOKENS
+        )
         self._text = Detokenizer(sampling.stop)
         self._first_token_seconds: float | None = None
 
@@ -72,12 +77,27 @@ class RequestState(Sequence):
         limit = min(limit, self.max_tokens - self.generated - 1)
         return self.drafter.draft(worthwhile, limit) if self.drafter else []
 
-    def draw(self, *, row: int, ahead: int) -> Draw:
-        """For the token that comes `ahead` places after the next. Raises EngineError if the grammar fails.
+    def draws(self, draft: Collection[int] = (), *, row: int = 0, ahead: int = 0) -> list[Draw]:
+        """For the token that comes `ahead` places after the next, and for the one after each token of the draft.
 
-        A place in the reply has the same random number however often it is drawn, and whatever else is in the batch.
+        They end where the draft cannot be right. Raises EngineError if the grammar fails.
         """
-        place = self.generated + ahead
+        counts = self._counts if self._is_penalised else Counter()
+        draws = [self._draw(row, self.generated + ahead, counts)]
+        for token in draft:
+            last = draws[-1]
+            if token in self._end_tokens or (last.mask and not last.mask[token // 8] >> token % 8 & 1):
+                break
+            if self._matcher:
+                self._matcher.accept(token)
+            counts = counts + Counter([token]) if self._is_penalised else counts
+            draws.append(self._draw(last.row + 1, last.place + 1, counts))
+        if self._matcher and len(draws) > 1:
+            self._matcher.undo(len(draws) - 1)
+        return draws
+
+    def _draw(self, row: int, place: int, counts: Counter[int]) -> Draw:
+        """A place in the reply has the same random number however often it is drawn, and whatever is in the batch."""
         while len(self._quantiles) <= place:
             self._quantiles.append(1 - self._random.random())
         return Draw(
@@ -88,7 +108,8 @@ class RequestState(Sequence):
             quantile=self._quantiles[place],
             mask=self._matcher.allowed() if self._matcher else b"",
             prompt=self.request.prompt,
-            counts=self._counts,
+            prompt_tokens=self._prompt_tokens,
+            counts=counts,
         )
 
     def accept(self, sampled: Sampled) -> Output:

@@ -2,21 +2,24 @@
 
 from array import array
 from collections import OrderedDict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import count, islice, takewhile
+from os.path import commonprefix
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hotzone.kernels.prompt_lookup import BOUNDARY, LONGEST_MATCH, longest_match
 from hotzone.server.cache.hashing import Scope
 
 MAX_DRAFT = 15
-_LONGEST_MATCH = 16  # a longer one is no likelier to go on
 # By the length of a match: how often its next token was right on recorded agent sessions.
-_PRIOR = np.interp(range(_LONGEST_MATCH + 1), [1, 2, 3, 4, 8, 16], [0.17, 0.36, 0.5, 0.62, 0.78, 0.93]).tolist()
+_PRIOR = np.interp(range(LONGEST_MATCH + 1), [1, 2, 3, 4, 8, 16], [0.17, 0.36, 0.5, 0.62, 0.78, 0.93]).tolist()
 _LEARNING_RATE = 0.06
 _REPLIES, _REPLY_TOKENS = 32, 4096  # kept for each scope
 _SCOPES = 256
-_BOUNDARY = 2**32 - 1  # between two replies; no token has this id
+_USUAL_HIT_RATE, _GOES_ON = 0.3, 0.6
+"""How often a guess is right, whatever its match, and how often the next one is then right too."""
 
 
 class EarlierReplies:
@@ -26,11 +29,11 @@ class EarlierReplies:
         self._replies: OrderedDict[Scope, deque[tuple[float, bytes]]] = OrderedDict()  # each with its time
 
     def of(self, scope: Scope) -> "array[int]":
-        return array("I", b"".join(reply for _, reply in self._replies.get(scope, ())))
+        return array("i", b"".join(reply for _, reply in self._replies.get(scope, ())))
 
     def add(self, scope: Scope, reply: "array[int]", now: float) -> None:
         own = self._replies[scope] = self._replies.pop(scope, deque(maxlen=_REPLIES))
-        own.append((now, (reply[-_REPLY_TOKENS:] + array("I", [_BOUNDARY])).tobytes()))
+        own.append((now, array("i", [*reply[-_REPLY_TOKENS:], BOUNDARY]).tobytes()))
         if len(self._replies) > _SCOPES:
             self._replies.popitem(last=False)
 
@@ -48,47 +51,51 @@ class Drafter:
     """For one reply. It learns how far its matches can be trusted from every guess, even one that was not tried."""
 
     def __init__(self, earlier: "array[int]", prompt: Sequence[int]) -> None:
-        self._text = earlier + array("I", prompt)
+        self._text = array("i", bytes(earlier) + bytes(array("I", prompt)))
         self._chances = list(_PRIOR)
         self._source: int | None = None  # where the guess for the next token stands
-        self._matched = 0
+        self._matched, self._hit_rate = 0, _USUAL_HIT_RATE
 
     def accept(self, token: int) -> None:
         self._text.append(token)
+        right = self._source is not None and self._text[self._source] == token
+        self._hit_rate += _LEARNING_RATE * (right - self._hit_rate)
         if self._source is not None:
-            right = self._text[self._source] == token
             self._chances[self._matched] += _LEARNING_RATE * (right - self._chances[self._matched])
             # A match that was the longest, and goes on, is still the longest.
             self._source, self._matched = (
-                (self._source + 1, min(self._matched + 1, _LONGEST_MATCH)) if right else (None, 0)
+                (self._source + 1, min(self._matched + 1, LONGEST_MATCH)) if right else (None, 0)
             )
 
     def draft(self, worthwhile: float, limit: int) -> list[int]:
         """The tokens whose chance of being reached and accepted is more than `worthwhile`."""
-        if worthwhile >= 1:
-            return []
+        likely = takewhile(lambda guess: guess[1] > worthwhile, self._guesses() if worthwhile < 1 else ())
+        return [token for token, _ in islice(likely, max(0, min(limit, MAX_DRAFT)))]
+
+    def length_after(self, pending: Sequence[int], worthwhile: float) -> int:
+        """How long a draft should be that the device looks up, once it has tried `pending` and drawn a token more.
+
+        If the present match holds, so many tokens are worthwhile. If it does not, a few of the next match's are.
+        """
+        guesses = list(islice(self._guesses() if worthwhile < 1 else (), len(pending) + 1 + MAX_DRAFT))
+        passed = len(commonprefix([[token for token, _ in guesses], list(pending)])) + 1
+        along = sum(chance > worthwhile for _, chance in guesses[passed : passed + MAX_DRAFT])
+        return max(along, sum(self._hit_rate * _GOES_ON**depth > worthwhile for depth in range(MAX_DRAFT)))
+
+    def latest(self, tokens: int) -> NDArray[np.int32]:
+        """The end of what drafts are looked up in."""
+        return np.frombuffer(self._text[-tokens:], np.int32)
+
+    def _guesses(self) -> Iterator[tuple[int, float]]:
+        """The tokens to come, each with its chance of being reached and accepted."""
         if self._source is None:
-            self._source, self._matched = _longest_match(np.frombuffer(self._text, np.uint32))
-        tokens: list[int] = []
-        chance = 1.0
-        while self._source is not None and len(tokens) < min(limit, MAX_DRAFT):
-            chance *= self._chances[min(self._matched + len(tokens), _LONGEST_MATCH)]
-            place = self._source + len(tokens)
-            token = self._text[place] if place < len(self._text) else tokens[place - len(self._text)]
-            if chance <= worthwhile or token == _BOUNDARY:
-                break
-            tokens.append(token)
-        return tokens
-
-
-def _longest_match(text: NDArray[np.uint32]) -> tuple[int | None, int]:
-    """The place after the latest of the longest earlier matches of the text's end, and that match's length."""
-    ends, length = np.flatnonzero(text[:-1] == text[-1]), 1
-    if not len(ends):
-        return None, 0
-    while length < min(_LONGEST_MATCH, len(text)):
-        longer = ends[(ends >= length) & (text[ends - length] == text[-1 - length])]
-        if not len(longer):
-            break
-        ends, length = longer, length + 1
-    return int(ends[-1]) + 1, length
+            source, self._matched = longest_match(np.frombuffer(self._text, np.int32))
+            if not self._matched:
+                return
+            self._source = source
+        chance, period = 1.0, len(self._text) - self._source
+        for depth in count():
+            chance *= self._chances[min(self._matched + depth, LONGEST_MATCH)]
+            if (token := self._text[self._source + depth % period]) == BOUNDARY:
+                return
+            yield token, chance

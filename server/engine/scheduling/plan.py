@@ -3,9 +3,23 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 from hotzone.kernels.spans import Span
 from hotzone.server.cache.transfers import Offloaded, Transfers
 from hotzone.server.engine.request import Logprob, Sampling
+
+NO_TOKENS: NDArray[np.int32] = np.empty(0, np.int32)
+
+
+class StepLimits(NamedTuple):
+    """The most that one step holds."""
+
+    tokens: int
+    sequences: int
+    draws: int
+    """Each sequence has one, and one more for each token of its draft."""
 
 
 class ScheduledSequence(NamedTuple):
@@ -15,6 +29,7 @@ class ScheduledSequence(NamedTuple):
     span: Span
     """Its pending tokens, or some of them, and then any draft."""
     draft: Sequence[int] = ()
+    """In a span that follows a running step, it is placeholders until that step's tokens are known."""
     samples: bool = True
     """False in a chunk that does not reach the end of its prompt."""
     scored: Sequence[int] = ()
@@ -37,8 +52,15 @@ class Draw(NamedTuple):
     mask: bytes = b""
     """If there is a grammar, a bit for each token that it allows, lowest first."""
     prompt: Sequence[int] = ()
+    prompt_tokens: NDArray[np.int32] = NO_TOKENS
+    """If there is a repetition penalty, the tokens that the prompt has."""
     counts: Mapping[int, int] = {}
-    """How often the reply has had each token. Only penalties read this and the prompt."""
+    """If there is any penalty, how often the reply has had each token."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is made from the logits as they are."""
+        return not (self.mask or self.counts or len(self.prompt_tokens) or self.sampling.logit_bias)
 
 
 class StepPlan(NamedTuple):
@@ -46,10 +68,8 @@ class StepPlan(NamedTuple):
 
     sequences: Sequence[ScheduledSequence]
     draws: Sequence[Draw]
-    """Those that depend on no token of this step. The others are asked for once that token is known."""
+    """The plain ones that are known already. The others are worked out while the device runs the step."""
     transfers: Transfers
-    follows: bool = False
-    """Whether each span is one placeholder, which stands for the token that the step before drew for it."""
 
 
 class Sampled(NamedTuple):
@@ -63,7 +83,7 @@ Samples: TypeAlias = dict[tuple[int, int], Sampled]
 
 class StepResult(NamedTuple):
     seconds: float
-    """The device's time for the forward pass and the draws."""
+    """The device's time for the forward pass and the head."""
     samples: Samples
     prompt_logprobs: Mapping[int, list[Logprob]]
     not_finite: frozenset[int] = frozenset()
@@ -76,10 +96,13 @@ class PendingStep(Protocol):
 
     offloaded: Offloaded
 
+    def finish(self, draws: Sequence[Draw]) -> None:
+        """Queue the draws that the plan lacked. It is called once, before `wait` and before the next launch."""
+
     def wait(self) -> StepResult: ...
 
     def sample(self, draws: Sequence[Draw]) -> Samples:
-        """Make further draws from this step's logits."""
+        """Make further draws from this step's logits, if no later step has been launched."""
 
 
 class Runner(Protocol):

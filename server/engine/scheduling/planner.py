@@ -2,10 +2,14 @@
 
 from collections.abc import Collection, Mapping
 
+import numpy as np
+
+from hotzone.kernels.prompt_lookup import MAX_TEXT
+from hotzone.kernels.spans import Continuation
 from hotzone.server.cache.kv_cache import KVCache
 from hotzone.server.engine.output.request_state import RequestState
-from hotzone.server.engine.scheduling.costs import CostMeter
-from hotzone.server.engine.scheduling.plan import ScheduledSequence, StepPlan
+from hotzone.server.engine.scheduling.costs import CostMeter, Costs
+from hotzone.server.engine.scheduling.plan import NO_TOKENS, ScheduledSequence, StepLimits, StepPlan
 from hotzone.server.engine.scheduling.scheduler import Scheduler
 
 _USUAL_ROW_SHARE = 0.05
@@ -13,28 +17,34 @@ _USUAL_ROW_SHARE = 0.05
 _USUAL_GAIN = 2.0
 """The tokens that a step with a draft gives."""
 _LEAST_CHANCE = 0.1
-_WORTH_A_WAIT = 0.4
-"""A draft needs the last token on the host, which costs a GPU its head start. So it has to be this likely."""
+_PREFILL_SECONDS, _PREFILL_STEPS = 0.04, 3
+"""Prompts may hold a stream up for this long, or for the time of this many of its steps if that is longer."""
+_TOKEN_MULTIPLE = 128
+"""A GPU multiplies so many rows at once, so a step of a few more takes as long as one of the next multiple."""
 
 
 class Planner:
     """Makes each step's plan. With `overlap`, it also plans a step while the one before is still running."""
 
     def __init__(
-        self, scheduler: Scheduler[RequestState], cache: KVCache, *, overlap: bool, draws_drafts_at_once: bool
+        self, scheduler: Scheduler[RequestState], cache: KVCache, limits: StepLimits, *, overlap: bool, paces: bool
     ) -> None:
-        """A GPU samples a draft's rows at once, to save waits. A CPU is quicker to skip those after a wrong guess."""
+        """If it `paces`, measured costs set the scheduler's streaming budget."""
         self.meter = CostMeter()
-        self._scheduler, self._cache = scheduler, cache
-        self._overlap, self._draws_drafts_at_once = overlap, draws_drafts_at_once
+        self._scheduler, self._cache, self._limits = scheduler, cache, limits
+        self._overlap, self._paces = overlap, paces
 
     def plan(self) -> StepPlan | None:
         """For when no step is pending. Returns None if there is nothing for the device to do."""
         scheduler, costs = self._scheduler, self.meter.costs
         if costs and scheduler.waiting:
             scheduler.seconds_per_token = costs.prefill(len(scheduler.waiting[0].tokens) // 2)
+        if costs and self._paces:
+            self._pace(costs)
         chunks = scheduler.schedule()
-        spare, worthwhile = scheduler.token_budget - sum(chunks.values()), self._worthwhile(chunks)
+        spare, worthwhile = self._room_for_drafts(len(chunks), sum(chunks.values())), self._worthwhile(chunks)
+        if self._paces and len(chunks) < (tokens := sum(chunks.values())):
+            spare = min(spare, -tokens % _TOKEN_MULTIPLE)
         sequences, draws = [], []
         for state, count in chunks.items():
             draft = state.draft(worthwhile, spare) if state.pending == 1 and not state.is_suspect else []
@@ -42,14 +52,25 @@ class Planner:
                 draft.pop()
             spare -= len(draft)
             sequences.append(self._scheduled(state, count, draft))
-            if sequences[-1].samples and state.is_memoryless:
-                rows = 1 + len(draft) if self._draws_drafts_at_once else 1
-                draws += [state.draw(row=row, ahead=row) for row in range(rows)]
+            if sequences[-1].samples and state.is_plain:
+                draws += state.draws(draft if self._overlap else ())
         transfers = self._cache.transfers(state.restore for state in scheduler.running if state.restore)
         if sequences or any(transfers):
             return StepPlan(sequences, draws, transfers)
         self._cache.finish_offloads({})  # A tier may have had all the due blocks already.
         return None
+
+    def _pace(self, costs: Costs) -> None:
+        scheduler = self._scheduler
+        streams = [len(state.tokens) for state in scheduler.running if state.pending == 1]
+        contexts = [state.computed for state in scheduler.running if state.pending > 1]
+        context = max(contexts + [len(state.tokens) for state in scheduler.waiting[:1]], default=0)
+        tokens = max(_PREFILL_SECONDS, _PREFILL_STEPS * costs.decode(streams)) / costs.prefill(context)
+        whole_step = _TOKEN_MULTIPLE * round((tokens + len(streams)) / _TOKEN_MULTIPLE)
+        scheduler.streaming_budget = max(_TOKEN_MULTIPLE // 2, whole_step - len(streams))
+
+    def _room_for_drafts(self, sequences: int, tokens: int) -> int:
+        return min(self._limits.tokens - tokens, self._limits.draws - sequences)
 
     def _scheduled(self, state: RequestState, count: int, draft: list[int]) -> ScheduledSequence:
         start, stop = state.computed, state.computed + count
@@ -68,22 +89,40 @@ class Planner:
     def plan_after(self, previous: StepPlan, states: Mapping[int, RequestState]) -> StepPlan | None:
         """While the same sequences just go on decoding, the device need not wait for the host between steps."""
         scheduler = self._scheduler
-        if not (self._overlap and previous.draws) or scheduler.may_admit:
+        if not self._overlap or scheduler.may_admit or not 0 < len(previous.sequences) == len(scheduler.running):
             return None
-        if any(one.draft or one.scored or one.id not in states for one in previous.sequences):
+        if any(one.scored or not one.samples or one.id not in states for one in previous.sequences):
             return None
-        if not len(previous.draws) == len(previous.sequences) == len(scheduler.running):
+        going_on = {states[one.id]: one for one in previous.sequences}
+        if any(state.is_suspect for state in going_on) or (lengths := self._next_drafts(going_on)) is None:
             return None
-        going_on = [states[one.id] for one in previous.sequences]
-        worthwhile = max(self._worthwhile(going_on), _WORTH_A_WAIT)
-        for state in going_on:
-            if state.generated + 1 >= state.max_tokens or state.is_suspect or state.draft(worthwhile, 1):
+        sequences, draws, row = [], [], 0
+        searched = MAX_TEXT // max(1, sum(map(bool, lengths)))
+        for (state, earlier), length in zip(going_on.items(), lengths, strict=True):
+            text = state.drafter.latest(searched) if state.drafter and length else NO_TOKENS
+            follows = Continuation(row, len(earlier.draft), np.append(text, np.array(earlier.draft, np.int32)))
+            span = self._cache.span(state.tokens, [0] * (1 + length), len(state.tokens), 1 + length, follows)
+            sequences.append(ScheduledSequence(state.id, span, [0] * length))
+            row += 1 + follows.slack
+            # After a draft, a token's place in the reply is not known yet, and so neither is its random number.
+            if state.is_plain and not (follows.slack or length):
+                draws += state.draws(ahead=1)
+        return StepPlan(sequences, draws, self._cache.transfers(()))
+
+    def _next_drafts(self, going_on: Mapping[RequestState, ScheduledSequence]) -> list[int] | None:
+        """The length of each sequence's next draft, with room made for it. None if one of them may not go on."""
+        spare, worthwhile, lengths = self._room_for_drafts(len(going_on), len(going_on)), self._worthwhile(going_on), []
+        for state, earlier in going_on.items():
+            slack = len(earlier.draft)
+            most = min(spare, state.max_tokens - state.generated - slack - 2)
+            length = min(most, state.drafter.length_after(earlier.draft, worthwhile) if state.drafter else 0)
+            while length >= 0 and not self._cache.extend(state.tokens, len(state.tokens) + slack + 1 + length, slack):
+                length -= 1
+            if length < 0:
                 return None
-            if not self._cache.extend(state.tokens, len(state.tokens) + 1):
-                return None
-        sequences = [ScheduledSequence(one.id, self._cache.span(one.tokens, [0], len(one.tokens))) for one in going_on]
-        draws = [state.draw(row=0, ahead=1) for state in going_on]
-        return StepPlan(sequences, draws, self._cache.transfers(()), follows=True)
+            lengths.append(length)
+            spare -= length
+        return lengths
 
     def _worthwhile(self, states: Collection[RequestState]) -> float:
         """The chance above which a drafted token saves more time than its row costs. It rises with the load."""

@@ -33,7 +33,7 @@ class Scheduler(Generic[S]):
         self.seconds_per_token = math.inf
         """The time to compute a token of a prompt, which is what loading its states has to beat."""
         self._cache = cache
-        self._streaming_budget = streaming_budget or token_budget
+        self.streaming_budget = streaming_budget or token_budget
         self._max_running = min(max_running, token_budget)
         self._queue = FairQueue(cache.block_size, token_budget)
         self._steps_until_next_try = 0
@@ -73,13 +73,13 @@ class Scheduler(Generic[S]):
         ready = [sequence for sequence in ready if sequence.is_suspect][:1] or ready
 
         scheduled = {sequence: 1 for sequence in ready if sequence.pending == 1}
-        budget = min(self.token_budget - len(scheduled), self._streaming_budget) if scheduled else self.token_budget
+        budget = min(self.token_budget - len(scheduled), self.streaming_budget) if scheduled else self.token_budget
         prefills = sorted((sequence for sequence in ready if sequence.pending > 1), key=self._queue.due)
         left = budget
         for sequence in prefills:
             tokens = min(sequence.pending, left)
             if scheduled and tokens < sequence.pending:  # Whoever gets a token from this step waits for this chunk.
-                tokens = min(tokens, self._streaming_budget)
+                tokens = min(tokens, self.streaming_budget)
             scheduled |= {sequence: tokens} if tokens else {}
             left -= tokens
             if tokens < sequence.pending:
