@@ -215,6 +215,7 @@ def _work(connection: Connection, toy: bool, log: Path) -> None:
 
 def _perform(step: Step, rig: Rig, tell: Callable[[Finding], object], *, keep: bool) -> Outcome:
     outcome = Outcome()
+    known = {operation for chooser in rig.choosers.values() for operation in chooser.verdicts}
     try:
         if not step.is_timing and step.memory > rig.machine.free:
             raise Skipped(f"it needs {format_size(step.memory)} of the card's memory")
@@ -227,7 +228,7 @@ def _perform(step: Step, rig: Rig, tell: Callable[[Finding], object], *, keep: b
     except Exception as error:
         summary = f"{type(error).__name__}: {error}".splitlines()[0]
         outcome = Outcome(error=summary.removeprefix("ValueError: "), traceback=traceback.format_exc())
-    for finding in _choices(rig, judge=not keep or bool(outcome.error)):
+    for finding in _choices(rig, known):
         tell(finding)
     if outcome.error:
         rig.kept = None  # The card may be lost, so nothing more is asked of it.
@@ -237,8 +238,8 @@ def _perform(step: Step, rig: Rig, tell: Callable[[Finding], object], *, keep: b
     return outcome
 
 
-def _choices(rig: Rig, *, judge: bool) -> Iterator[Finding]:
-    """A server passes a faulty kernel over, but here it is a failure. One that only lacks room is not faulty."""
+def _choices(rig: Rig, known: set[str]) -> Iterator[Finding]:
+    """A server passes a faulty kernel over, but here it fails the step that met it. Lacking room is no fault."""
     kernels = {}
     for dtype, chooser in rig.choosers.items():
         for operation, verdicts in chooser.verdicts.items():
@@ -246,7 +247,7 @@ def _choices(rig: Rig, *, judge: bool) -> Iterator[Finding]:
             faults = {one: anonymised(verdict) for one, verdict in verdicts.items() if isinstance(verdict, str)}
             kernels[name] = {"chosen": chooser.chosen.get(operation), "seconds": verdicts | faults}
             for candidate, fault in faults.items():
-                if judge and not fault.startswith(("OutOfResources", "OutOfMemoryError")):
+                if operation not in known and not fault.startswith(("OutOfResources", "OutOfMemoryError")):
                     yield Check(f"kernel {candidate!r} for {name} was passed over: {fault}", 1, 0)
     if kernels:
         yield Choices(kernels)
