@@ -14,17 +14,19 @@ from pathlib import Path
 
 from hotzone.server.engine.loading import load
 from hotzone.server.engine.settings import EngineSettings
+from hotzone.server.gpu_check.shapes import SHAPES
 from hotzone.server.testing.oracle import Oracle
-from hotzone.server.testing.tiny_models import TINY_MODELS, save_random_model
+from hotzone.server.testing.tiny_models import TINY_MODELS
 from simulated_cuda import CARDS, TOY_CARD, Device, simulate
 from simulated_cuda.cards import MIB
-from simulated_cuda.workload import QWEN3_4B, Scene, agent_scenes, save_shape
+from simulated_cuda.workload import Scene, agent_scenes, real_sized, tiny
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m simulated_cuda")
     parser.add_argument("--card", type=int, choices=CARDS, help="the card's gigabytes")
-    parser.add_argument("--sizes", action="store_true", help="real sizes, those of Qwen3-4B, in place of real values")
+    parser.add_argument("--sizes", action="store_true", help="real sizes in place of real values")
+    parser.add_argument("--shape", choices=SHAPES, default="Qwen3-4B", help="the model, for real sizes")
     parser.add_argument("--family", choices=TINY_MODELS, default="qwen3", help="the tiny model, for real values")
     parser.add_argument("--side-streams-first", action="store_true", help="let them overtake the default stream")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
@@ -36,27 +38,26 @@ def main() -> None:
             sys.argv = options.module
             runpy.run_module(options.module[0], run_name="__main__")
         elif options.sizes:
-            run_with_sizes(device, Path(folder))
+            run_with_sizes(device, real_sized(Path(folder), options.shape))
         else:
-            run_with_values(device, save_random_model(Path(folder), options.family))
+            run_with_values(device, tiny(Path(folder), options.family))
 
 
-def run_with_values(device: Device, folder: Path) -> None:
-    limits = {"kv_cache_memory": 4 * MIB, "host_cache_memory": 4 * MIB, "token_budget": 48, "max_running": 3}
-    core, oracle = load(EngineSettings(str(folder), "cuda", "float32", **limits)).core, Oracle(folder)
+def run_with_values(device: Device, settings: EngineSettings) -> None:
+    core, oracle = load(settings).core, Oracle(settings.model)
     core.warm_up()
-    for scene in agent_scenes(device, core, length=70, logprobs=3):
-        show(scene)
+    for name, scene in agent_scenes(device, core, 70, logprobs=3):
+        show(name, scene)
         pairs = zip(scene.requests, scene.outputs, strict=True)
         error = max(oracle.errors(request.prompt, output.logprobs).max() for request, output in pairs)
         print(f"  largest difference from transformers: {error:.1e}")
 
 
-def run_with_sizes(device: Device, folder: Path) -> None:
-    core, runner, _ = load(EngineSettings(save_shape(folder, QWEN3_4B), "cuda", load_format="dummy"))
+def run_with_sizes(device: Device, settings: EngineSettings) -> None:
+    core, runner, _ = load(settings)
     core.warm_up()
-    for scene in agent_scenes(device, core, length=3000, logprobs=None):
-        show(scene)
+    for name, scene in agent_scenes(device, core, 3000):
+        show(name, scene)
     memory, pools = device.memory, sum(pool.nbytes for pool in runner.pools.values())
     sizes = {"card": device.card.memory, "context": device.card.context, "pools": pools, "graphs": memory.outside}
     sizes |= {"other tensors": memory.allocated - pools, "cached": memory.reserved - memory.allocated}
@@ -64,8 +65,8 @@ def run_with_sizes(device: Device, folder: Path) -> None:
     print("compiled:", dict(Counter(device.compiled)))
 
 
-def show(scene: Scene) -> None:
-    print(scene.name)
+def show(name: str, scene: Scene) -> None:
+    print(name)
     for plan, operations, overlapped in scene.steps:
         tokens = [len(one.span.tokens) for one in plan.sequences]
         names = " ".join(operations) if len(operations) <= 12 else f"{operations.count('graph')} graph(s)"

@@ -1,0 +1,118 @@
+"""Real sizes on simulated cards of 8, 12, 24 and 80 GB: the start, the cost of a step, and `make gpu-check`."""
+
+import gc
+import time
+from dataclasses import replace
+
+import pytest
+
+pytest.importorskip("triton")
+
+from simulated_cuda import CARDS, simulate
+from simulated_cuda.cards import GIB
+from simulated_cuda.workload import DIGITS, agent_scenes, play, real_sized, sampled, text
+
+from hotzone.models import decoder
+from hotzone.models.footprint import Footprint
+from hotzone.server.engine.loading import load
+from hotzone.server.engine.request import MAX_LOGPROBS, Request, Sampling
+from hotzone.server.gpu_check import peer, timing
+from hotzone.server.gpu_check.catalogue import all_steps
+from hotzone.server.gpu_check.report import Report
+from hotzone.server.gpu_check.supervisor import run_here
+
+
+@pytest.fixture
+def repeated_layers_skipped(monkeypatch):
+    """They keep their weights and their part of the pools. To run them would only repeat the first of their kind."""
+    sublayers_of = decoder._sublayers_of
+
+    def unless_repeated(build, number):
+        sublayers = list(sublayers_of(build, number))
+        kinds = [replace(layer, cache_index=0) for layer in build.config.layers]
+        is_run = kinds[number] not in kinds[:number] or kinds[number] not in kinds[number + 1 :]
+        return sublayers if is_run else [lambda stream, held=sublayers: None]
+
+    monkeypatch.setattr(decoder, "_sublayers_of", unless_repeated)
+
+
+def started(settings):
+    loaded = load(settings)
+    loaded.core.warm_up()
+    return loaded
+
+
+def serve_the_heaviest_requests(device, loaded):
+    """The simulation fails if they run out of memory, or need a kernel that the start has not compiled."""
+    core, limits = loaded.core, loaded.core.settings.limits
+    assert len(dict(agent_scenes(device, core, 3000))) == 6
+    costly = {"logprobs": MAX_LOGPROBS, "top_k": 0, "repetition_penalty": 1.1}
+    streams = [sampled(text(40, seed), 12, **costly) for seed in range(limits.sequences - 1)]
+    play(device, core, *streams, sampled(text(2 * limits.tokens, 0), 2, DIGITS, **costly))
+    play(device, core, Request(text(limits.tokens, 1), Sampling(max_tokens=1, logprobs=MAX_LOGPROBS), score_from=1))
+    longest = play(device, core, sampled(text(loaded.ready.context - 3, 2), 2))
+    assert longest.outputs[0].tokens == [0, 0]
+
+
+def test_a_12_gb_card_keeps_at_most_1_gib_for_neither_weights_nor_pool(tmp_path):
+    with simulate(CARDS[12], values=False) as device:
+        loaded = started(real_sized(tmp_path, "Qwen3-4B"))
+        serve_the_heaviest_requests(device, loaded)
+    model, pools = loaded.runner.model, loaded.runner.pools.values()
+    weights = Footprint.of(model.config).size(model.kernels.dtype, None)
+    assert 0 < CARDS[12].memory - weights - sum(pool.nbytes for pool in pools) <= GIB
+
+
+@pytest.mark.parametrize(
+    ("card", "shape"),
+    [(8, "Qwen3-1.7B"), (8, "Qwen3.5-0.8B"), (12, "Gemma-4-E2B"), (24, "Qwen3-30B-A3B, a quarter of its layers"), (80, "Qwen3-8B")],
+)
+def test_a_second_start_tries_no_kernel_and_still_compiles_all(card, shape, tmp_path, repeated_layers_skipped):
+    settings, compiles = real_sized(tmp_path, shape), []
+    for is_second in False, True:
+        with simulate(CARDS[card], values=False, cache_home=tmp_path) as device:
+            loaded = started(settings)
+            compiles.append(len(device.compiled))
+            if is_second:
+                serve_the_heaviest_requests(device, loaded)
+    assert compiles[1] < compiles[0]
+
+
+@pytest.mark.parametrize("streams", [1, 5])
+def test_a_decode_step_is_one_graph_and_at_most_4_other_operations(streams, tmp_path, repeated_layers_skipped):
+    with simulate(CARDS[24], values=False) as device:
+        core = started(real_sized(tmp_path, "Qwen3-8B")).core
+        for speculates, grammar in (False, None), (False, DIGITS), (True, None), (True, DIGITS):
+            core.settings, before = replace(core.settings, speculation=speculates), core.counters.accepted_tokens
+            scope = 10 * (2 * speculates + bool(grammar))
+            requests = [sampled(text(8, scope + number), 100, grammar) for number in range(streams)]
+            steps = play(device, core, *requests).steps
+            # The first steps take the prompts, and a step is not overlapped if the one before may end a reply.
+            decoding = [step for step in steps[1:-2] if len(step.plan.sequences) == streams][1:]
+            assert len(decoding) >= 4
+            assert (core.counters.accepted_tokens > before) == speculates
+            for step in decoding:
+                assert step.overlapped and step.operations.count("graph") == 1 and len(step.operations) <= 5, step
+
+
+def test_a_warm_turn_and_a_mixed_step_run_in_a_graph(tmp_path, repeated_layers_skipped):
+    with simulate(CARDS[24], values=False) as device:
+        core, history = started(real_sized(tmp_path, "Qwen3-8B")).core, text(20000, 0)
+        play(device, core, sampled(history, 1))
+        (warm,) = play(device, core, sampled(history + text(300, 1), 1)).steps
+        steps = play(device, core, sampled(text(9, 2), 100), sampled(text(3000, 3), 1)).steps
+    mixed = [step for step in steps if len({one.span.is_decode for one in step.plan.sequences}) == 2]
+    assert len(mixed) >= 2
+    assert all(step.operations.count("graph") == 1 and len(step.operations) <= 8 for step in [warm, *mixed])
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_gpu_check_runs_to_its_end(card, tmp_path, monkeypatch, repeated_layers_skipped):
+    for module, name, value in (timing, "_RUNS", 1), (timing, "_REPLY", 3), (timing, "BATCH_REPLY", 2), (peer, "BATCH_REPLY", 2):
+        monkeypatch.setattr(module, name, value)
+    steps = all_steps()
+    gc.freeze()
+    with simulate(CARDS[card], values=False):
+        run_here(steps, report := Report(tmp_path / "report.json", steps, time.monotonic()))
+    gc.unfreeze()
+    assert not {name: step["traceback"] for name, step in report.steps.items() if step.get("traceback")}
