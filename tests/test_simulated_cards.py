@@ -65,7 +65,13 @@ def test_a_12_gb_card_keeps_at_most_1_gib_for_neither_weights_nor_pool(tmp_path)
 
 @pytest.mark.parametrize(
     ("card", "shape"),
-    [(8, "Qwen3-1.7B"), (8, "Qwen3.5-0.8B"), (12, "Gemma-4-E2B"), (24, "Qwen3-30B-A3B, a quarter of its layers"), (80, "Qwen3-8B")],
+    [
+        (8, "Qwen3-1.7B"),
+        (8, "Qwen3.5-0.8B"),
+        (12, "Gemma-4-E2B"),
+        (24, "Qwen3-30B-A3B, a quarter of its layers"),
+        (80, "Qwen3-8B"),
+    ],
 )
 def test_a_second_start_tries_no_kernel_and_still_compiles_all(card, shape, tmp_path, repeated_layers_skipped):
     settings, compiles = real_sized(tmp_path, shape), []
@@ -108,7 +114,12 @@ def test_a_warm_turn_and_a_mixed_step_run_in_a_graph(tmp_path, repeated_layers_s
 
 @pytest.mark.parametrize("card", CARDS)
 def test_gpu_check_runs_to_its_end(card, tmp_path, monkeypatch, repeated_layers_skipped):
-    for module, name, value in (timing, "_RUNS", 1), (timing, "_REPLY", 3), (timing, "BATCH_REPLY", 2), (peer, "BATCH_REPLY", 2):
+    for module, name, value in (
+        (timing, "_RUNS", 1),
+        (timing, "_REPLY", 3),
+        (timing, "BATCH_REPLY", 2),
+        (peer, "BATCH_REPLY", 2),
+    ):
         monkeypatch.setattr(module, name, value)
     steps = all_steps()
     gc.freeze()

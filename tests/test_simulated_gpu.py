@@ -10,7 +10,6 @@ pytest.importorskip("triton")
 from simulated_cuda import CARDS, TOY_CARD, Fault, simulate
 from simulated_cuda.workload import agent_scenes, play, push_off_the_device, real_sized, sampled, text, tiny
 
-from hotzone.kernels import transfer
 from hotzone.kernels.reference import Kernels
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.execution import budgets, graphs, pending_step, runner

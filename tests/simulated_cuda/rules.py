@@ -38,5 +38,7 @@ def engine_rules(device: Device) -> Iterator[None]:
         with forbidding(core, "wait", when="while a step's last draws are queued"):
             return finish(core, *arguments)
 
-    with patch.multiple(EngineCore, warm_up=noted_warm_up, step=strict_step, _launch=strict_launch, _finish=strict_finish):
+    with patch.multiple(
+        EngineCore, warm_up=noted_warm_up, step=strict_step, _launch=strict_launch, _finish=strict_finish
+    ):
         yield
