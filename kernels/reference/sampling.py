@@ -12,6 +12,7 @@ from hotzone.kernels.batch import NOT_FINITE
 from hotzone.kernels.parameters import Adjustments
 
 _USUAL_NUCLEUS = 256
+_MASKED = np.array([-np.inf, 0], np.float32)
 
 
 def sample(drawn: Tensor, logits: Tensor, draws: Tensor, adjustments: Adjustments | None) -> None:
@@ -34,7 +35,8 @@ def _adjust(logits: Tensor, adjustments: Adjustments) -> None:
     values = logits[cells]
     logits[cells] = torch.where(values > 0, values / penalties, values * penalties) + shifts
     allowed = np.unpackbits(masks.cpu().numpy().view(np.uint8), axis=1, count=logits.shape[1], bitorder="little")
-    logits.masked_fill_(torch.from_numpy(allowed == 0).to(logits.device), -torch.inf)
+    # Unlike filling in, adding lets a NaN show through.
+    logits += torch.from_numpy(_MASKED[allowed]).to(logits.device)
 
 
 def _invert(logits: Tensor, draws: Tensor) -> Tensor:
