@@ -2,9 +2,6 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-# Without an NVIDIA driver, take a CPU build of torch where pip is offered one, and spare gigabytes of CUDA.
-CPU_TORCH := torch==2.13.0+cpu
-
 .PHONY: serve test lint bench clients pi-task gpu-check sanitize
 
 serve: $(VENV)/.runtime  ## make serve ARGS="Qwen/Qwen3-4B --port 8080"
@@ -18,7 +15,7 @@ lint: $(VENV)/.dev build/hotzone
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	cd build && $(BIN)/mypy --config-file ../pyproject.toml -p hotzone
-	cd build && $(BIN)/lint-imports --config ../pyproject.toml
+	cd build && $(BIN)/lint-imports ../pyproject.toml
 
 # make bench ARGS="--vllm ENV ..."; docs/measurements.md has the options.
 bench: $(VENV)/.dev
@@ -53,7 +50,6 @@ build/hotzone:
 
 $(VENV)/.runtime: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	command -v nvidia-smi >/dev/null || $(BIN)/pip install --quiet --no-deps '$(CPU_TORCH)' 2>/dev/null || true
 	$(BIN)/pip install --editable .
 	touch $@
 

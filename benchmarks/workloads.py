@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from servers import Server
 
@@ -19,7 +19,6 @@ from hotzone.server.client import Remote
 from hotzone.server.measure.sessions import Session
 from hotzone.server.measure.speed import Speed, measure, warm_up
 
-T = TypeVar("T")
 CHAT = "/v1/chat/completions"
 
 
@@ -36,7 +35,7 @@ class Figure(NamedTuple):
         return self.ours / self.theirs if self.unit == "tokens/s" else self.theirs / self.ours
 
 
-async def in_turn(servers: list[Server], runs: int, work: Callable[[Remote], Awaitable[T]]) -> list[list[T]]:
+async def in_turn[T](servers: list[Server], runs: int, work: Callable[[Remote], Awaitable[T]]) -> list[list[T]]:
     results: list[list[T]] = [[] for _ in servers]
     for _ in range(runs):
         for server, own in zip(servers, results, strict=True):

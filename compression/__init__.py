@@ -1,5 +1,6 @@
 """Context compression for agents: a library by itself, with no server and no torch."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -7,6 +8,11 @@ if TYPE_CHECKING:
     from hotzone.compression.library import Compressor, compress
 
 __all__ = ["Compressor", "compress"]
+
+# Python 3.14 has a package with this folder's name, which gzip needs. `python -m` and `python -c` in the repository's
+# root find this one first, so under that name it hands out the standard library's modules.
+if __name__ == "compression":
+    __path__ = [os.path.join(os.path.dirname(os.__file__), __name__)]
 
 
 def __getattr__(name: str) -> Any:

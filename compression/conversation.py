@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Self
 
-Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
-Tool: TypeAlias = dict[str, Any]
+type Role = Literal["system", "user", "assistant", "tool"]
+type Tool = dict[str, Any]
 """A definition in OpenAI's form: `{"type": "function", "function": {"name": ..., ...}}`."""
 
 MAX_NESTING = 100
@@ -123,7 +123,7 @@ class MediaPart(NamedTuple):
     """Where it stands in the request, for an error to name."""
 
 
-ContentPart: TypeAlias = TextPart | MediaPart
+type ContentPart = TextPart | MediaPart
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import re
 import reprlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -29,8 +29,10 @@ from hotzone.compression.conversation import (
     ToolCall,
 )
 
-Json: TypeAlias = dict[str, Any]
-WireRole: TypeAlias = Literal["system", "developer", "user", "assistant", "tool", "function"]
+# The aliases that fields use are no `type` statements. pydantic would refer to those by name, and `_failing_fast`
+# would not reach inside them.
+Json = dict[str, Any]
+WireRole = Literal["system", "developer", "user", "assistant", "tool", "function"]
 ROLES: dict[WireRole, Role] = {
     "system": "system",
     "developer": "system",
@@ -137,9 +139,7 @@ def as_parts(content: object) -> object:
     return [{"text": part} if isinstance(part, str) else part for part in content]
 
 
-Content: TypeAlias = Annotated[
-    list[WirePart], BeforeValidator(as_parts, json_schema_input_type=str | list[WirePart | str] | None)
-]
+Content = Annotated[list[WirePart], BeforeValidator(as_parts, json_schema_input_type=str | list[WirePart | str] | None)]
 
 
 def read_parts(content: Sequence[WirePart], place: str) -> tuple[ContentPart, ...]:

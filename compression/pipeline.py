@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from hotzone.compression.classify import Origin, classify, names_json_file
 from hotzone.compression.conversation import ToolCall
@@ -19,7 +19,7 @@ from hotzone.compression.text.wrapper import Wrapper, unwrap
 
 log = logging.getLogger("hotzone")
 
-TokenCounter: TypeAlias = Callable[[str], int]
+type TokenCounter = Callable[[str], int]
 
 _SAMPLES, _SAMPLE_LENGTH = 64, 1000
 _SHORTEST = 80  # characters

@@ -4,12 +4,12 @@ import inspect
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self, TypeAlias
+from typing import Self
 
 from hotzone.compression.conversation import ToolCall
 from hotzone.compression.folds.catalogue import DEFAULT_FOLDS, FOLDS
 
-OwnCompressor: TypeAlias = Callable[..., str]
+type OwnCompressor = Callable[..., str]
 """From a tool result to a shorter one. If it has a parameter named `call`, it is also given the ToolCall or None."""
 
 

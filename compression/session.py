@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from hotzone.compression.conversation import Conversation, Message, ToolCall, prefix_digests, with_calls
 from hotzone.compression.elisions.choice import Level
@@ -65,7 +65,7 @@ class Plan:
         return {name: length for length, name in enumerate(self.prefixes[first:], first)}
 
 
-HotLevels: TypeAlias = Callable[[Sequence[bytes]], bytes]
+type HotLevels = Callable[[Sequence[bytes]], bytes]
 """From a conversation's prefixes to the levels of the longest that the model has been given."""
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from enum import IntEnum
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from torch import Tensor
 
-Linear: TypeAlias = Callable[[Tensor], Tensor]
-GroupedLinear: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+type Linear = Callable[[Tensor], Tensor]
+type GroupedLinear = Callable[[Tensor, Tensor], Tensor]
 """Takes rows sorted by expert, and for each expert its first row and lastly the number of rows."""
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple, TypeAlias, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -60,7 +60,7 @@ class Quantized(NamedTuple):
         return values if self.order is None else values[:, self.order.argsort()]
 
 
-Matrix: TypeAlias = Tensor | Quantized
+type Matrix = Tensor | Quantized
 
 
 def rows_of(matrix: Matrix, rows: Tensor) -> Matrix:

@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,11 +26,10 @@ _ROWS = 3
 _ANY_TILES = TileSizes(TileSize(16), TileSize(16), TileSize(16))
 """For trials that read no tiles."""
 
-Result: TypeAlias = Tensor | dict[str, Tensor]
+type Result = Tensor | dict[str, Tensor]
 """All that an operation returns or changes."""
-Trial: TypeAlias = Callable[[], Result]
-Shape = TypeVar("Shape")
-Sequences = Sequence[tuple[int, int]]
+type Trial = Callable[[], Result]
+type Sequences = Sequence[tuple[int, int]]
 """Each is (cached tokens, new tokens)."""
 
 
@@ -100,7 +99,7 @@ def relative_error(ours: Result, expected: Result) -> float:
     return (error / largest).nan_to_num(torch.inf).item() if error else 0.0
 
 
-def errors(
+def errors[Shape](
     results: Callable[[Kernels, Shape, Sequences], dict[str, Tensor]], kernels: Kernels, shape: Shape, batch: Sequences
 ) -> dict[str, float]:
     ours, expected = (results(one, shape, batch) for one in (kernels, Kernels(kernels.device, kernels.dtype)))

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from hotzone.compression.classify import ContentKind, Origin
 from hotzone.compression.folds.sources import Sources
 
-Lines: TypeAlias = list[str]
+type Lines = list[str]
 
 
 class Context(NamedTuple):

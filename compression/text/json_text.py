@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 STRING = r'"(?:[^"\\\n]++|\\.)*+"'
 _LITERAL = r"-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?|true|false|null"
@@ -18,7 +18,7 @@ class Object(NamedTuple):
     values: list["Value"]
 
 
-Value: TypeAlias = str | list["Value"] | Object
+type Value = str | list[Value] | Object
 """A string here is a scalar as it was written, quotes and all."""
 
 

@@ -3,9 +3,6 @@
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import groupby
-from typing import TypeVar
-
-K = TypeVar("K", bound=Hashable)
 
 GUTTER = re.compile(r" *(\d{1,8})(\t|→|\||:|-| )")
 """A line number, as `cat -n`, `grep -n` and the agents' own read tools write it."""
@@ -25,7 +22,7 @@ TROUBLE = re.compile(
 )
 
 
-def runs(lines: Sequence[str], key: Callable[[str], K]) -> Iterator[tuple[K, list[str]]]:
+def runs[K: Hashable](lines: Sequence[str], key: Callable[[str], K]) -> Iterator[tuple[K, list[str]]]:
     """Each run of consecutive lines with the same key."""
     return ((value, list(group)) for value, group in groupby(lines, key))
 

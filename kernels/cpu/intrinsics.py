@@ -1,7 +1,7 @@
 """Scalar instructions that numba lacks, written in LLVM IR. Loops over them are vectorised."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -9,7 +9,7 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-Lowered: TypeAlias = tuple[Any, Callable[..., Any]]
+type Lowered = tuple[Any, Callable[..., Any]]
 """What an intrinsic gives numba: its signature, and a function that emits its code."""
 
 FEATURES = frozenset(cpu_target.target_context.codegen().magic_tuple()[2].split(","))

@@ -6,17 +6,17 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numba
 import torch  # noqa: F401  (first, so that numba finds torch's OpenMP runtime loaded and shares its threads)
 
 log = logging.getLogger("hotzone")
 
-Pointer: TypeAlias = Any
+type Pointer = Any
 """A typed address inside a kernel. Index it to read or write one element."""
 
-Element: TypeAlias = Any
+type Element = Any
 """A scalar that stands for a dtype: numba compiles a kernel once for each type of it."""
 
 

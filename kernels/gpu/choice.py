@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import triton
@@ -21,13 +21,13 @@ from hotzone.kernels.trials import TOLERANCE, Result, relative_error
 
 log = logging.getLogger("hotzone")
 
-Trial: TypeAlias = Callable[[], Result]
+type Trial = Callable[[], Result]
 """Runs a kernel once. It may be called many times, and only its first result is checked."""
-Candidate: TypeAlias = Callable[[], Trial]
+type Candidate = Callable[[], Trial]
 """Builds the inputs of a trial."""
-Verdict: TypeAlias = float | str
+type Verdict = float | str
 """The seconds that a right kernel took (0 if it was not timed), or why a kernel cannot be used."""
-Note: TypeAlias = Verdict | int
+type Note = Verdict | int
 """What is remembered of a kernel: its verdict, or for how many more starts it is left out."""
 
 # A kernel that takes the process down leaves no verdict, so a note is written before its trial. But Ctrl-C kills the

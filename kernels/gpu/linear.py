@@ -4,7 +4,7 @@ import logging
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ _PREFETCHED_BYTES = 2**24
 _MOST_SPLITS = 8
 _MOST_TRIAL_VALUES = 2**25
 
-Product: TypeAlias = Callable[..., Tensor]
+type Product = Callable[..., Tensor]
 """Takes a `Weight`, and then the arguments of a `Linear` or a `GroupedLinear`."""
 
 

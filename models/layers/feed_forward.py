@@ -1,7 +1,6 @@
 """What a layer does to each token by itself: one gated network, or a few of many."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from hotzone.models.families.config import DenseConfig, ExpertsConfig, LayerConfig
 from hotzone.models.loading.builder import Builder, Projection
 
-FeedForward: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+type FeedForward = Callable[[Tensor, Tensor], Tensor]
 """Of the normalised residual stream, and the stream itself."""
 
 

@@ -1,7 +1,6 @@
 """The residual stream, which a forward pass hands from one sublayer to the next."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from hotzone.kernels.batch import Batch
 from hotzone.kernels.spans import LayerKind
 
-LayerCaches: TypeAlias = Mapping[LayerKind, Sequence[Tensor]]
+type LayerCaches = Mapping[LayerKind, Sequence[Tensor]]
 """For each kind of layer, each layer's part of the pool."""
 
 
@@ -32,7 +31,7 @@ class Stream:
             self.per_layer_embeddings = self.per_layer_embeddings.index_select(0, rows)
 
 
-Sublayer: TypeAlias = Callable[[Stream], None]
+type Sublayer = Callable[[Stream], None]
 """Changes the stream in place."""
 
 

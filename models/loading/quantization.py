@@ -6,7 +6,7 @@ Activations keep the model's dtype, even where a checkpoint has scales for them.
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch import Tensor
 from hotzone.kernels.quantized import Coding, Quantized
 from hotzone.models.errors import ModelError
 
-Parts: TypeAlias = Callable[[str], Tensor]
+type Parts = Callable[[str], Tensor]
 """One module's tensors as they are stored, by the last part of their name. Raises KeyError."""
 
 _INTEGERS = {4: Coding.INT4, 8: Coding.INT8}

@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from dataclasses import asdict
-from typing import Generic, TypeVar
 
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
@@ -19,12 +18,10 @@ from hotzone.server.api.usage import Usage
 from hotzone.server.chat.sessions.report import Report
 from hotzone.server.engine.request import EngineError, Finish, RequestError
 
-E = TypeVar("E")
-
 HEARTBEAT_SECONDS = 10.0
 
 
-class Writer(ABC, Generic[E]):
+class Writer[E](ABC):
     """A dialect's way of writing one reply. It is fed the same events whether or not it is streamed."""
 
     named_events = False
@@ -63,7 +60,7 @@ class Writer(ABC, Generic[E]):
         return failure.for_openai()
 
 
-class ReplyResponse(Response, Generic[E]):
+class ReplyResponse[E](Response):
     """It is cancelled if its client leaves, and that closes `events`."""
 
     def __init__(

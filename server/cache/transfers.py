@@ -1,15 +1,15 @@
 """The movements of states that come before a step's forward pass, as plain data for the model runner."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hotzone.kernels.spans import LayerKind
 
-Bytes: TypeAlias = NDArray[np.uint8]
-PendingBytes: TypeAlias = Callable[[], Bytes]
+type Bytes = NDArray[np.uint8]
+type PendingBytes = Callable[[], Bytes]
 """Waits until a block's bytes have left the device, so it is for the disk's worker to call."""
 
 
@@ -52,5 +52,5 @@ class Transfers(NamedTuple):
     loads: Sequence[Load] = ()
 
 
-Offloaded: TypeAlias = Mapping[Offload, PendingBytes | None]
+type Offloaded = Mapping[Offload, PendingBytes | None]
 """The offloads that succeeded, each with its bytes if it had no host slot."""

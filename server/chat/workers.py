@@ -7,11 +7,8 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
-from typing import TypeVar
 
 from hotzone.compression.pacing import pacer
-
-T = TypeVar("T")
 
 _THREADS = 256
 _QUICK_SECONDS = 0.02
@@ -37,7 +34,7 @@ class Workers:
         """How much work has not ended quickly, whether or not it has reached a checkpoint yet."""
         self._moved = threading.Condition()
 
-    async def run(self, work: Callable[[], T]) -> T:
+    async def run[T](self, work: Callable[[], T]) -> T:
         """If the caller is cancelled, the work stops at its next checkpoint."""
         abandoned, is_slow = threading.Event(), False
         result = asyncio.wrap_future(self._threads.submit(Context().run, self._paced, work, abandoned))
@@ -61,11 +58,11 @@ class Workers:
             self._slow += change
             self._share_cpu(self._slow > 0)
 
-    def start(self, work: Callable[[], T]) -> "asyncio.Future[T]":
+    def start[T](self, work: Callable[[], T]) -> "asyncio.Future[T]":
         """For quick work that has to be done whether or not anyone waits for it."""
         return asyncio.shield(asyncio.wrap_future(self._threads.submit(work)))
 
-    def _paced(self, work: Callable[[], T], abandoned: threading.Event) -> T:
+    def _paced[T](self, work: Callable[[], T], abandoned: threading.Event) -> T:
         turn_ends = time.thread_time() + _QUICK_SECONDS
 
         def pace() -> None:

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 from transformers import PreTrainedTokenizerFast
@@ -28,7 +28,7 @@ from hotzone.server.engine.request import ContextOverflowError, EngineError, Out
 from hotzone.server.engine.scheduling.costs import Costs
 from hotzone.server.engine.settings import EngineSettings
 
-_Listener: TypeAlias = Callable[[Any], object]
+type _Listener = Callable[[Any], object]
 """Gets what the core sends for one command, or an exception."""
 
 

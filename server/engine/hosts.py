@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 from hotzone.server.engine.request import EngineError
 from hotzone.server.engine.settings import EngineSettings
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("hotzone")
 
-Loader: TypeAlias = Callable[[EngineSettings], "Loaded"]
-Receiver: TypeAlias = Callable[["Event"], object]
+type Loader = Callable[[EngineSettings], Loaded]
+type Receiver = Callable[[Event], object]
 
 
 def _default_loader(settings: EngineSettings) -> "Loaded":

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from hotzone.kernels.spans import LayerKind
 from hotzone.server.cache.hashing import Scope
@@ -62,7 +62,7 @@ class Stop(NamedTuple):
     """Drop all requests, write what belongs on disk, and end."""
 
 
-Command: TypeAlias = Add | Abort | Clear | GetCachedTokens | GetStats | GetHoldings | ShareCpu | Signalled | Stop
+type Command = Add | Abort | Clear | GetCachedTokens | GetStats | GetHoldings | ShareCpu | Signalled | Stop
 
 
 class StoredCache(NamedTuple):
@@ -113,7 +113,7 @@ class Stopped(NamedTuple):
     """None if the core was asked to stop."""
 
 
-Event: TypeAlias = Ready | StepOutputs | Answer | Signalled | Stopped
+type Event = Ready | StepOutputs | Answer | Signalled | Stopped
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 from hotzone.server.cache.hashing import Scope
 
@@ -126,7 +126,7 @@ class Logprob(NamedTuple):
     alternatives: list[tuple[int, float]]
 
 
-FinishReason: TypeAlias = Literal["stop", "length"]
+type FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)

@@ -15,4 +15,4 @@ def _version(package: str) -> tuple[int, ...]:
 
 
 if __name__ == "__main__":
-    sys.exit(sys.version_info < (3, 11) or any(_version(package) < oldest for package, oldest in _OLDEST.items()))
+    sys.exit(sys.version_info < (3, 12) or any(_version(package) < oldest for package, oldest in _OLDEST.items()))

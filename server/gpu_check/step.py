@@ -1,7 +1,7 @@
 """A step of the check, and what it can find."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from hotzone.server.gpu_check.rig import Machine, Rig
 from hotzone.server.sizes import GIB
@@ -33,7 +33,7 @@ class Choices(NamedTuple):
     """By operation: the kernel that was chosen, and every candidate's verdict."""
 
 
-Finding: TypeAlias = Check | Figure | Choices | Machine
+type Finding = Check | Figure | Choices | Machine
 
 
 class Skipped(Exception):

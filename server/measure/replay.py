@@ -10,7 +10,7 @@ from hotzone.server.measure.players import Played, Player
 from hotzone.server.measure.recall import recall
 from hotzone.server.measure.sessions import Session
 
-Row = dict[str, Any]
+type Row = dict[str, Any]
 
 _SUMMED = (
     "original_tokens",

@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from hotzone.compression.conversation import Conversation, ConversationError, parse_json
 from hotzone.compression.openai_format import read_conversation
 
-T = TypeVar("T")
 SAMPLE = Path(__file__).with_name("sample_session.json")
 
 
@@ -41,7 +40,7 @@ class Document:
     lines: list[int]
     """Where it starts, or where each of its messages does."""
 
-    def read(self, reader: Callable[[dict[str, Any]], T]) -> T:
+    def read[T](self, reader: Callable[[dict[str, Any]], T]) -> T:
         """The reader's errors are given the place in the file."""
         try:
             return reader(self.value if isinstance(self.value, dict) else {"messages": self.value})

@@ -3,7 +3,7 @@
 import json
 import uuid
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Response
 from pydantic import BeforeValidator, Discriminator, Field, Tag
@@ -57,7 +57,7 @@ class Thinking(Markable):
     thinking: str | None = None
 
 
-InputBlock: TypeAlias = Annotated[
+InputBlock = Annotated[
     Annotated[ToolUse, Tag("ToolUse")]
     | Annotated[ToolResult, Tag("ToolResult")]
     | Annotated[Thinking, Tag("Thinking")]

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterable
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal
 
 from fastapi import Response
 from pydantic import Field
@@ -68,7 +68,7 @@ async def respond(body: ChatBody, server: Server, writer: Callable[[Turn], Write
 # Chat completions nest the details of a tool choice and of a format one level deeper than Responses do.
 # These models take both.
 
-Calls: TypeAlias = Literal["auto", "none", "required"]
+Calls = Literal["auto", "none", "required"]
 
 
 class Name(Wire):
@@ -94,7 +94,7 @@ class ToolChoice(NamedTool, AllowedTools, Verbatim):
     allowed_tools: AllowedTools | None = None
 
 
-OpenAIToolChoice: TypeAlias = Annotated[Calls | ToolChoice | None, EMPTY_IS_ABSENT]
+OpenAIToolChoice = Annotated[Calls | ToolChoice | None, EMPTY_IS_ABSENT]
 
 
 class JsonSchema(Wire):

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
-from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Discriminator, Tag
 
@@ -83,7 +83,7 @@ class Namespace(Verbatim, Markable):
     ]
 
 
-ResponsesTool: TypeAlias = Annotated[
+ResponsesTool = Annotated[
     Annotated[FunctionTool, Tag("FunctionTool")]
     | Annotated[Namespace, Tag("Namespace")]
     | Annotated[HostedTool, Tag("HostedTool")],
@@ -151,7 +151,7 @@ class OtherItem(Wire):
             raise ConversationError(f"input[{index}] has the type {self.type[:100]!r}, which is not supported")
 
 
-Item: TypeAlias = Annotated[
+Item = Annotated[
     Annotated[MessageItem, Tag("MessageItem")]
     | Annotated[ReasoningItem, Tag("ReasoningItem")]
     | Annotated[CallItem, Tag("CallItem")]

@@ -3,15 +3,13 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from hotzone.kernels.spans import LayerKind
 from hotzone.server.cache.block_pool import EXPENDABLE, SHARED, Block, BlockPool
 from hotzone.server.cache.hashing import HashedTokens
 from hotzone.server.cache.tiers.restore import Piece
 from hotzone.server.cache.tiers.tier import LowerTiers, Tier
-
-Table = TypeVar("Table")
 
 
 class Match(NamedTuple):
@@ -24,7 +22,7 @@ class Match(NamedTuple):
     """The position up to which it holds the sequence's states."""
 
 
-class CacheManager(ABC, Generic[Table]):
+class CacheManager[Table](ABC):
     """Looks after the states of one kind of layer: a pool on the device, the tiers below it, and who holds what."""
 
     def __init__(self, kind: LayerKind, pool: BlockPool, block_size: int, tiers: Sequence[Tier] = ()) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from hotzone.server.cache.tiers import files
 from hotzone.server.cache.tiers.directory import MODELS, CacheDirectory
@@ -18,7 +18,7 @@ log = logging.getLogger("hotzone")
 _REMEMBERED_FILES = 4096
 _UNIMPORTANT_SETTINGS = "transformers_version", "_name_or_path"
 
-Stamp: TypeAlias = tuple[int, int, int, int]
+type Stamp = tuple[int, int, int, int]
 """A file's inode, size and times. Any write changes the last of them, even one that puts the other time back."""
 
 

@@ -7,15 +7,15 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any
 
 from hotzone.compression.conversation import Tool, digest
 from hotzone.server.chat.reply import tool_formats
 from hotzone.server.engine.request import RequestError
 
-Entry: TypeAlias = dict[str, Any]
+type Entry = dict[str, Any]
 """A message as templates take it."""
-Render: TypeAlias = Callable[[list[Entry], Sequence[Tool]], str]
+type Render = Callable[[list[Entry], Sequence[Tool]], str]
 
 _TOOLS_PREAMBLE = (
     "You can call these tools:\n<tools>\n{tools}\n</tools>\n"

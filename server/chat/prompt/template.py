@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 from jinja2 import TemplateSyntaxError
 from transformers import PreTrainedTokenizerFast
@@ -23,7 +23,7 @@ _RESERVED = re.compile(
 )
 
 
-Ending: TypeAlias = Literal["reply", "open", "closed"]
+type Ending = Literal["reply", "open", "closed"]
 """Where a prompt stops: at the start of a reply, inside its last message, or after that."""
 
 

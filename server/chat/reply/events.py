@@ -1,7 +1,6 @@
 """What a chat turn produces. Each dialect of the API writes these in its own format."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from hotzone.server.chat.sessions.report import Report
 from hotzone.server.engine.request import Finish, Logprob
@@ -53,5 +52,5 @@ class Reported:
     report: Report
 
 
-Content: TypeAlias = Reasoning | Text | CallStarted | Arguments
-Event: TypeAlias = Content | Scored | Ended | Reported
+Content = Reasoning | Text | CallStarted | Arguments  # isinstance does not take a `type` statement's alias.
+type Event = Content | Scored | Ended | Reported

@@ -6,7 +6,7 @@ import time
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from hotzone.compression.conversation import Message, Role, Tool, ToolCall
 from hotzone.compression.memos import Memos
@@ -14,9 +14,9 @@ from hotzone.server.cache.hashing import Scope, root_hash
 from hotzone.server.chat.sessions.database import Record, RecordDatabase
 from hotzone.server.chat.sessions.outline import Generated, Outline, PastTurn
 
-Link: TypeAlias = Literal["dialogue", "seen in"]
+type Link = Literal["dialogue", "seen in"]
 """How a name leads to turns: it is the hash of their messages but the system prompt, or of one of their messages."""
-ToolSet: TypeAlias = Literal["tool", "tools"]
+type ToolSet = Literal["tool", "tools"]
 """Whether a name is the hash of one definition, or of all that a request had."""
 
 _ROLES: tuple[Role, ...] = ("system", "user", "assistant", "tool")  # A role is stored as its place here.

@@ -1,14 +1,14 @@
 """How a turn fared in the cache, and why."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from hotzone.compression.conversation import Conversation, digest
 from hotzone.server.chat.sessions.history import first_difference
 from hotzone.server.chat.sessions.outline import Outline, PastTurn
 from hotzone.server.chat.types import Turn
 
-Reason: TypeAlias = Literal[
+type Reason = Literal[
     "new", "tools_changed", "system_changed", "message_changed", "template_rewrote", "recompacted", "evicted", "expired"
 ]
 

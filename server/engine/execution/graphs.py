@@ -1,7 +1,6 @@
 """CUDA graphs: one recording of a whole step, with its head and its draws, for each of a few layouts of batch."""
 
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,8 +9,8 @@ from hotzone.kernels.batch import Layout, TileCounts
 from hotzone.kernels.spans import MAX_DECODE_TOKENS
 from hotzone.kernels.tiling import TileSizes, Tiling
 
-Step: TypeAlias = Callable[[], Tensor]
-GraphRecorder: TypeAlias = Callable[[Step], Step]
+type Step = Callable[[], Tensor]
+type GraphRecorder = Callable[[Step], Step]
 """Turns a step over fixed buffers into one that replays it, and returns the same output tensor each time."""
 
 _MIXED_TOKENS = (32, 64, 96, 128, 192, 256, 320, 384, 512, 640, 768, 896, 1024)

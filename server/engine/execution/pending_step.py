@@ -1,7 +1,6 @@
 """One step on the device, from its forward pass until its tokens have been taken."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from hotzone.server.engine.execution import sampler
 from hotzone.server.engine.request import Logprob
 from hotzone.server.engine.scheduling.plan import Draw, Sampled, Samples, ScheduledSequence, StepPlan, StepResult
 
-Sample: TypeAlias = Callable[[Tensor, Tensor, Sequence[int], Sequence[Draw]], None]
+type Sample = Callable[[Tensor, Tensor, Sequence[int], Sequence[Draw]], None]
 """As `sampler.sample`, less the kernels."""
 
 LOGPROB_ROWS = 16

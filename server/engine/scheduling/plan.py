@@ -1,7 +1,7 @@
 """What the core asks of a model runner, and what it gets back. All of it is plain data, with no tensor in it."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,7 +77,7 @@ class Sampled(NamedTuple):
     logprob: Logprob | None
 
 
-Samples: TypeAlias = dict[tuple[int, int], Sampled]
+type Samples = dict[tuple[int, int], Sampled]
 """By the sequence and the row of their draws."""
 
 

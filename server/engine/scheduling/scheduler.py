@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Hashable
-from typing import Generic, TypeVar
 
 from hotzone.server.cache.kv_cache import KVCache
 from hotzone.server.engine.scheduling.fairness import FairQueue, warm_from
@@ -12,10 +11,8 @@ from hotzone.server.engine.scheduling.sequence import Sequence
 _STEPS_BETWEEN_TRIES = 32
 """To admit a sequence that found no room. Matching a long prompt takes as long as a step does on a GPU."""
 
-S = TypeVar("S", bound=Sequence)
 
-
-class Scheduler(Generic[S]):
+class Scheduler[S: Sequence]:
     """A sequence waits until it has a slot and its blocks, and then runs until it ends or is preempted."""
 
     def __init__(
@@ -222,7 +219,7 @@ class Scheduler(Generic[S]):
         return True
 
 
-def _by_siblings_ahead(sequences: list[S], behind: Collection[S] = ()) -> list[tuple[S, int]]:
+def _by_siblings_ahead[S: Sequence](sequences: list[S], behind: Collection[S] = ()) -> list[tuple[S, int]]:
     """Each sequence with the number of its group that are ahead of it, fewest first. They all stand `behind` those."""
     siblings: Counter[Hashable] = Counter(sequence.group for sequence in behind)
     ranked = []

@@ -5,13 +5,11 @@ A parser written with these reads like one for a whole string, and gives the sam
 
 import re
 from collections.abc import Callable, Collection, Generator
-from typing import TypeAlias, TypeVar
 
 from hotzone.server.engine.output.detokenizer import unfinished_from
 
-T = TypeVar("T")
-Reading: TypeAlias = Generator[None, None, T]
-Sink: TypeAlias = Callable[[str], object]
+type Reading[T] = Generator[None, None, T]
+type Sink = Callable[[str], object]
 
 TOKEN_SIGN = "\ufdd0"
 """A noncharacter, put before a marker that came as its own token. The same letters without it are only text."""
