@@ -14,6 +14,7 @@ from pathlib import Path
 
 from hotzone.compression import compress
 from hotzone.compression.openai_format import read_conversation
+from hotzone.kernels.prefixes import common_length
 from hotzone.models.loading.hub import locate
 from hotzone.models.tokenizer import load_tokenizer
 from hotzone.server.chat.prompt.template import ChatTemplate
@@ -84,7 +85,7 @@ def tokenised() -> dict[str, list[dict]]:
             tokens = list(
                 template.control_tokens.encode(template.render(replace(whole, messages=whole.messages[:end]), {}))
             )
-            kept = len(os.path.commonprefix([last, tokens]))
+            kept = common_length([last, tokens])
             turns.append({"kept": kept, "new": tokens[kept:]})
             last = tokens
     return result

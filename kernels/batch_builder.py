@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from hotzone.kernels.batch import NO_SLOT, RUN_FIELDS, Batch, Chunk, Follow, Layout, Run, TileCounts
+from hotzone.kernels.prefixes import common_length
 from hotzone.kernels.spans import BLOCK_SIZE, Continuation, Span
 from hotzone.kernels.tiling import Tiles, Tiling
 from hotzone.kernels.transfer import upload
@@ -135,5 +135,5 @@ def _groups(spans: Sequence[Span]) -> Iterator[tuple[list[int], int]]:
             )
     for members in by_block.values():
         tables: Any = [spans[n].block_table[: spans[n].start // BLOCK_SIZE] for n in members if len(members) > 1]
-        yield members, len(commonprefix(tables)) * BLOCK_SIZE
+        yield members, common_length(tables) * BLOCK_SIZE
     yield [number for number, span in enumerate(spans) if not span.is_decode], 0

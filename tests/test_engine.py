@@ -79,7 +79,7 @@ def test_leaving_a_stream_cancels_it(engine):
 
 def test_a_failed_step_fails_its_request_and_not_the_engine(engine, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(engine.host.loaded.runner, "sample", lambda logits, draws: 1 / 0)
+        patch.setattr(engine.host.loaded.runner, "sample", lambda *arguments: 1 / 0)
         with pytest.raises(EngineError, match="division by zero"):
             generate(engine, random_tokens(90))
     assert generate(engine, random_tokens(90), max_tokens=2).finish.reused_tokens == 0

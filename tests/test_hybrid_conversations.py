@@ -1,12 +1,12 @@
 """Windowed and recurrent layers under their real templates: a turn computes only what is new or was rewritten."""
 
 import functools
-from os.path import commonprefix
 
 import pytest
 from steering import Steering
 from test_tool_calls import ASK, TURNS, echoed, reply_to
 
+from hotzone.kernels.prefixes import common_length
 from hotzone.kernels.spans import LayerKind
 from hotzone.server.chat.service import Chat
 from hotzone.server.engine.engine import Engine
@@ -44,7 +44,7 @@ class Agent:
         with Steering(self.chat.engine, lambda prompt: script):
             reply, _, report, turn = reply_to(self.chat, self.messages)
         prompt = list(turn.prompt.tokens)
-        possible = max((len(commonprefix([prompt[:-1], earlier])) for earlier in seen), default=0)
+        possible = max((common_length([prompt[:-1], earlier]) for earlier in seen), default=0)
         seen.append(prompt + script[:-1])
         self.messages += echoed(reply)
         if reply.tool_calls:

@@ -1,11 +1,10 @@
 """Fills in the spans of a step that was planned before the last one's tokens were known."""
 
-from os.path import commonprefix
-
 import torch
 from torch import Tensor
 
 from hotzone.kernels.batch import Batch, Chunk, Follow
+from hotzone.kernels.prefixes import common_length
 from hotzone.kernels.spans import BLOCK_SIZE, Continuation, LayerKind
 
 _SOURCE = Chunk._fields.index("source")
@@ -17,7 +16,7 @@ def follow(batch: Batch, drawn: Tensor) -> None:
             continue
         text = batch.lists[one.text : one.text + one.text_length].cpu().numpy()
         given = drawn[one.row : one.row + one.slack + 1].tolist()
-        right = len(commonprefix([given, text[len(text) - one.slack :].tolist()]))
+        right = common_length([given, text[len(text) - one.slack :].tolist()])
         taken = [*given[:right], max(0, given[right])]
         rows = slice(one.first, one.first + one.tokens)
         draft = Continuation(one.row, one.slack, text).draft(taken, one.tokens - 1)

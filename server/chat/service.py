@@ -7,12 +7,12 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 from functools import cache, partial
-from os.path import commonprefix
 from typing import NamedTuple
 
 from hotzone.compression.conversation import Message, digest
 from hotzone.compression.modes import Mode
 from hotzone.compression.policy import Policy
+from hotzone.kernels.prefixes import common_length
 from hotzone.server.chat.preparation import Preparer, for_model
 from hotzone.server.chat.prompt.template import ChatTemplate
 from hotzone.server.chat.reply.events import Event, Reported
@@ -72,9 +72,7 @@ class Chat:
         conversation = turn.plan.compressed.conversation
         answered = replace(conversation, messages=(*conversation.messages, reply))
         rendered = replace(turn.builder, ending="closed")(answered).rendered
-        tokens = list(
-            self.template.control_tokens.encode(rendered[len(commonprefix([rendered, turn.prompt.rendered])) :])
-        )
+        tokens = list(self.template.control_tokens.encode(rendered[common_length([rendered, turn.prompt.rendered]) :]))
         return tokens[: next((n + 1 for n, token in enumerate(tokens) if token in self._requests.end_tokens), None)]
 
     def clear(self, api_key: str | None = None) -> None:

@@ -4,11 +4,11 @@ from array import array
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from itertools import count, islice, takewhile
-from os.path import commonprefix
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hotzone.kernels.prefixes import common_length
 from hotzone.kernels.prompt_lookup import BOUNDARY, LONGEST_MATCH, longest_match
 from hotzone.server.cache.hashing import Scope
 
@@ -78,7 +78,7 @@ class Drafter:
         If the present match holds, so many tokens are worthwhile. If it does not, a few of the next match's are.
         """
         guesses = list(islice(self._guesses() if worthwhile < 1 else (), len(pending) + 1 + MAX_DRAFT))
-        passed = len(commonprefix([[token for token, _ in guesses], list(pending)])) + 1
+        passed = common_length([[token for token, _ in guesses], list(pending)]) + 1
         along = sum(chance > worthwhile for _, chance in guesses[passed : passed + MAX_DRAFT])
         return max(along, sum(self._hit_rate * _GOES_ON**depth > worthwhile for depth in range(MAX_DRAFT)))
 
