@@ -7,6 +7,8 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
+_QUANTIZED_AT_ONCE = 2**22
+
 
 class Coding(IntEnum):
     INT8 = 0
@@ -31,11 +33,14 @@ class Quantized(NamedTuple):
     @classmethod
     def int8(cls, weight: Tensor) -> "Quantized":
         """Symmetric, with one scale for each output."""
-        scales = weight.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-20) / 127
+        # Large temporaries would leave holes among the weights in a card's memory.
+        step = max(1, _QUANTIZED_AT_ONCE // weight.shape[1])
+        largest = weight.amax(dim=1, keepdim=True).maximum(-weight.amin(dim=1, keepdim=True))
+        scales = largest.float().clamp(min=1e-20) / 127
         codes = torch.cat(
             [
                 (rows / by).round_().add_(128).byte()
-                for rows, by in zip(weight.split(4096), scales.split(4096), strict=True)
+                for rows, by in zip(weight.split(step), scales.split(step), strict=True)
             ]
         )
         return cls(Coding.INT8, codes, scales, torch.full_like(scales, 128, dtype=torch.uint8))

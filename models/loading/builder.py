@@ -56,6 +56,7 @@ class Builder:
 
     def linear(self, inputs: int, *parts: Projection, bias: bool = False, exact: bool = False) -> Linear:
         """The projections' outputs side by side, from as few products as can be. `exact` ones are spared int8."""
+        _release_temporaries()
         groups: list[list[Matrix]] = []
         biases = []
         for module, outputs, rows in parts:
@@ -69,11 +70,13 @@ class Builder:
                 biases.append(self.weights.read(f"{self.prefix}{module}.bias", outputs)[... if rows is None else rows])
         sizes = [sum(matrix.shape[0] for matrix in group) for group in groups]
         offsets: Sequence[Tensor | None] = torch.cat(biases).split(sizes) if bias else [None] * len(groups)
+        _release_temporaries()
         matmuls = [self.kernels.linear(joined(group), offset) for group, offset in zip(groups, offsets, strict=True)]
         return matmuls[0] if len(matmuls) == 1 else lambda x: torch.cat([matmul(x) for matmul in matmuls], dim=1)
 
     def experts(self, count: int, inputs: int, outputs: int, stacked: str, *modules: str) -> GroupedLinear:
         """Checkpoints hold them as one `stacked` tensor, or as `modules` of each expert, with `outputs` each."""
+        _release_temporaries()
         matrices: Sequence[Matrix]
         if self.weights.has(self.prefix + stacked):
             matrices = self.weights.read(self.prefix + stacked, count, len(modules) * outputs, inputs).unbind()
@@ -88,6 +91,7 @@ class Builder:
         return joined(matrices)
 
     def table(self, name: str, rows: int, size: int) -> Tensor:
+        _release_temporaries()
         matrix = self.weights.matrix(self.prefix + name, rows, size)
         return matrix if isinstance(matrix, Tensor) else matrix.values().to(self.kernels.dtype)
 
@@ -107,3 +111,11 @@ class Builder:
 
     def _narrowed(self, matrix: Matrix) -> Matrix:
         return Quantized.int8(matrix) if self.int8 and isinstance(matrix, Tensor) else matrix
+
+
+def _release_temporaries() -> None:
+    """torch would put the next weight in part of a larger block that it has kept, and the rest would be lost for good.
+
+    Without a card this does nothing.
+    """
+    torch.cuda.empty_cache()
