@@ -8,6 +8,7 @@ from hotzone.kernels.batch import NO_SLOT, Tile, TileCounts
 from hotzone.kernels.spans import BLOCK_SIZE, Span, blocks_for
 
 _ENOUGH_PIECES = 64
+_WIDE, _NARROW, _PREFILL = range(len(TileCounts._fields))
 
 
 class TileSize(NamedTuple):
@@ -81,7 +82,7 @@ class Tiles:
         self._lists += blocks[self._oldest(span.start) : blocks_for(span.reach)]
         places = range(span.start, span.stop)
         self._slots += [blocks[place // BLOCK_SIZE] * BLOCK_SIZE + place % BLOCK_SIZE for place in places]
-        size = int(len(places) <= sizes.narrow.tokens) if span.is_decode else 2
+        size = _PREFILL if not span.is_decode else _NARROW if len(places) <= sizes.narrow.tokens else _WIDE
         for start, count in _split(first, len(places), sizes[:3][size].tokens):
             place = places[start - first]
             read = range(self._oldest(place) or prefix // BLOCK_SIZE, place // BLOCK_SIZE + 1)

@@ -1,15 +1,20 @@
 """The fused GPU kernels and their checks, in Triton's interpreter. test_kernel_choice.py runs this file."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from hotzone.kernels import trials
 from hotzone.kernels.batch import NO_SLOT, Chunk, RecurrentMetadata, Run
-from hotzone.kernels.gpu import GpuKernels
+from hotzone.kernels.gpu import GpuKernels, sampling
 from hotzone.kernels.gpu.card import Card
 from hotzone.kernels.gpu.fused import FusedKernels
 from hotzone.kernels.parameters import Activation, DeltaRule, DeltaShape
 from hotzone.kernels.reference import Kernels
+from hotzone.kernels.spans import LayerKind
 from hotzone.kernels.trials import TOLERANCE, RopeShape, relative_error
 
 PLACE, CARD = (torch.device("cpu"), torch.float32), Card(4, 99 * 1024)
@@ -20,6 +25,8 @@ OPERATIONS = {
     "gate": (40, (80, 48), Activation.GELU),
     "rope_and_store": (ROPE,),
     "delta_rule": (DELTA,),
+    "sample": (300, torch.float32, True),
+    "follow": tuple(kind.value for kind in LayerKind),
 }
 
 
@@ -79,3 +86,25 @@ def test_padding_runs_and_chunks_change_nothing(real):
     out = FusedKernels(*PLACE, CARD).delta_rule(x, rule, ours, metadata)
     expected_out = Kernels(*PLACE).delta_rule(x, rule, expected, metadata)
     torch.testing.assert_close((out[: 36 * real], ours), (expected_out[: 36 * real], expected), atol=1e-4, rtol=0)
+
+
+@settings(max_examples=12)
+@given(
+    seed=st.integers(0, 999),
+    spread=st.sampled_from([0.1, 3, 30]),
+    draws=st.lists(
+        st.tuples(*map(st.sampled_from, ([0, 0.3, 1, 4], [0, 1, 20, 600], [1, 0.95, 0.3], [0, 0.05]))),
+        min_size=3,
+        max_size=3,
+    ),
+)
+def test_the_sampler_draws_what_the_reference_draws(seed, spread, draws):
+    """Logits in bfloat16 often tie. With limits this small, rows take several passes and candidates overflow."""
+    generator = torch.Generator().manual_seed(seed)
+    logits = (spread * torch.randn(3, 1000, generator=generator)).bfloat16().float()
+    table = torch.column_stack([torch.arange(3), torch.tensor(draws), 1 - torch.rand(3, generator=generator)])
+    ours, expected = torch.zeros(2, 3, dtype=torch.int32)
+    with patch.multiple(sampling, _MOST_CANDIDATES=256, _LANES=256, _SEARCH_LANES=128):
+        FusedKernels(*PLACE, CARD).sample(ours, logits, table)
+    Kernels(*PLACE).sample(expected, logits, table)
+    assert ours.tolist() == expected.tolist()

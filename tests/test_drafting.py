@@ -58,11 +58,30 @@ def load_model(model, recorder=None, **settings):
 def test_replies_are_those_of_plain_decoding(tiny_model, settings):
     plain, fast = load_model(tiny_model(), speculation=False), load_model(tiny_model(), **settings)
     expected = [(reply.tokens, reply.text) for reply in generate_together(plain, requests())]
-    for count in (5, 3):  # the first three can be overlapped
+    for count in (5, 3):  # The first three have no grammar or penalty, so they are sampled in the graph.
         assert [(reply.tokens, reply.text) for reply in generate_together(fast, requests()[:count])] == expected[:count]
     if settings.get("speculation", True):
         assert 0 < fast.core.counters.accepted_tokens < fast.core.counters.drafted_tokens
     assert all(manager.pool.available == manager.pool.size for manager in fast.core.cache.managers)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text"])
+def test_grammars_penalties_and_drafts_are_overlapped(tiny_model, family, monkeypatch):
+    plain = load_model(tiny_model(family), speculation=False)
+    fast, launch, spans = load_model(tiny_model(family), rerun_in_place, overlap=True), ModelRunner.launch, []
+
+    def noting(runner, plan):
+        spans.extend(one.span for one in plan.sequences)
+        return launch(runner, plan)
+
+    monkeypatch.setattr(ModelRunner, "launch", noting)
+    for request in requests()[3:]:
+        (expected,) = generate_together(plain, [request])
+        spans.clear()
+        assert generate_together(fast, [request])[0].tokens == expected.tokens
+        following = [span.follows for span in spans if span.follows]
+        assert len(following) > 0.8 * len(spans) and any(follows.slack for follows in following)
+    assert 0 < fast.core.counters.accepted_tokens < fast.core.counters.drafted_tokens
 
 
 @pytest.mark.parametrize("logprobs", [None, 2])
