@@ -1,7 +1,7 @@
 """The three dialects through their official SDKs, and what must not break the prefix."""
 
 import json
-import time
+import threading
 
 import anthropic
 import openai
@@ -98,9 +98,12 @@ def test_responses(steered, say, streamed):
     assert second.usage.input_tokens_details.cached_tokens == first.usage.total_tokens - 1
 
 
+def events_in(lines):
+    return (json.loads(line[6:]) for line in lines if line.startswith("data: {"))
+
+
 def frames(server, path, body):
-    text = server.http.post(path, json=body | {"stream": True}).text
-    return [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
+    return list(events_in(server.http.post(path, json=body | {"stream": True}).text.split("\n")))
 
 
 STREAMS = [
@@ -123,11 +126,16 @@ def test_every_event_fits_the_sdks_types_and_the_last_has_the_report(steered, sa
 @pytest.mark.parametrize(("path", "body", "_"), STREAMS)
 def test_a_long_prefill_is_bridged_with_real_events(steered, quick_engine, monkeypatch, path, body, _):
     monkeypatch.setattr(streaming, "HEARTBEAT_SECONDS", 0.02)
-    forward = quick_engine.host.loaded.core.runner.forward
-    monkeypatch.setattr(
-        quick_engine.host.loaded.core.runner, "forward", lambda *given: time.sleep(0.3) or forward(*given)
-    )
-    events = frames(steered, path, body | {"max_tokens": 1, "max_output_tokens": 1})
+    runner, has_heard = quick_engine.host.loaded.runner, threading.Event()
+    launch, events = runner.launch, []
+    # The step lasts until the client has three events. The timeout only lets a silent stream fail the test.
+    monkeypatch.setattr(runner, "launch", lambda plan: (has_heard.wait(60), launch(plan))[1])
+    body = body | {"stream": True, "max_tokens": 1, "max_output_tokens": 1}
+    with steered.http.stream("POST", path, json=body) as response:
+        for event in events_in(response.iter_lines()):
+            events.append(event)
+            if len(events) == 3:
+                has_heard.set()
     assert events[2].get("type") in ("ping", "response.in_progress") or events[2]["choices"][0]["delta"] == {}
 
 

@@ -10,7 +10,6 @@ import typer
 
 from hotzone.compression.modes import Mode
 from hotzone.server.cli import options, terminal
-from hotzone.server.cli.welcome import welcome
 from hotzone.server.engine.settings import DEFAULT_MODEL, EngineSettings
 from hotzone.server.logs import log_to_stderr
 
@@ -119,6 +118,7 @@ def serve(
         from hotzone.server.api.access import Access
         from hotzone.server.api.app import create_app, run
         from hotzone.server.chat.service import Chat
+        from hotzone.server.cli.welcome import welcome
         from hotzone.server.engine.engine import Engine
         from hotzone.server.inspect.recording import SessionRecorder
 
