@@ -20,6 +20,7 @@ from transformers import AutoTokenizer
 
 from hotzone.compression import compress
 from hotzone.compression.openai_format import read_conversation
+from hotzone.models.loading.hub import locate
 from hotzone.server.chat.types import ChatRequest
 from hotzone.server.engine.request import Request, Sampling
 from hotzone.server.testing import driver
@@ -39,7 +40,7 @@ def save_chat_model(folder, family, **sizes):
     """Tiny random weights behind SmolLM2's tokenizer with every family's markers added, and a long context."""
     sizes |= {"vocab_size_per_layer_input": 49216} if family == "gemma4_text" else {}
     save_random_model(folder, family, vocab_size=49216, max_position_embeddings=49152, eos_token_id=2, **sizes)
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    tokenizer = AutoTokenizer.from_pretrained(locate(SMOL, weights=False))
     tokenizer.add_tokens(PLAIN_MARKERS.split())
     tokenizer.add_tokens(SPECIAL_MARKERS.split(), special_tokens=True)
     tokenizer.save_pretrained(folder)

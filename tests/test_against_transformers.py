@@ -7,6 +7,7 @@ from transformers import AutoTokenizer
 
 from hotzone.kernels.reference import Kernels
 from hotzone.kernels.spans import LayerKind
+from hotzone.models.loading.hub import locate
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.execution import pool_sizes
 from hotzone.server.engine.loading import load
@@ -102,7 +103,7 @@ def test_bf16_error_is_within_twice_transformers_own(model):
     name, oracle = model
     loaded = load_model(name, dtype="bfloat16", token_budget=64)
     prose = "It was a bright cold day, and the server had been running since the night before. "
-    prompt = AutoTokenizer.from_pretrained(name).encode(prose * 8)[:140]
+    prompt = AutoTokenizer.from_pretrained(locate(name, weights=False)).encode(prose * 8)[:140]
     (reply,) = generate_together(loaded, [Request(prompt, Sampling(max_tokens=0), score_from=1)])
 
     def own(distributions):

@@ -1,7 +1,11 @@
 import json
+import os
 import socket
 import subprocess
 import sys
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import httpx
 import pytest
@@ -94,6 +98,17 @@ def test_a_gated_model_gets_one_line(monkeypatch):
     monkeypatch.setattr("hotzone.models.loading.hub.snapshot_download", gated)
     result = run("bench", "owner/model")
     assert result.stderr.count("\n") == 1 and "owner/model is gated: accept its licence" in result.stderr
+
+
+def test_the_hub_is_reached_with_a_timeout_of_years(tmp_path):
+    script = "import hotzone.models.loading.hub, huggingface_hub; huggingface_hub.hf_hub_download('owner/model', 'a')"
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as empty_hub:
+        threading.Thread(target=empty_hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{empty_hub.server_port}", "HF_HOME": str(tmp_path)}
+        env |= {"HF_HUB_ETAG_TIMEOUT": str(10**9), "HF_HUB_OFFLINE": "0"}
+        result = subprocess.run([sys.executable, "-c", script], env=os.environ | env, capture_output=True, text=True)
+        empty_hub.shutdown()
+    assert "404" in result.stderr and "OverflowError" not in result.stderr
 
 
 @pytest.mark.parametrize(

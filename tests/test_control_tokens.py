@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from hotzone.compression.openai_format import read_conversation
 from hotzone.models.control_tokens import ControlTokens, unescape
+from hotzone.models.loading.hub import locate
 from hotzone.models.tokenizer import byte_tokenizer
 from hotzone.server.chat.prompt.template import ChatTemplate
 from hotzone.server.engine.request import RequestError
@@ -22,7 +23,7 @@ TEMPLATES = ["qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think"]
 
 @functools.cache
 def tokenizer():
-    loaded = AutoTokenizer.from_pretrained(SMOL)
+    loaded = AutoTokenizer.from_pretrained(locate(SMOL, weights=False))
     loaded.add_tokens([*QWEN_MARKERS, "zymurgy"])
     return loaded
 

@@ -28,9 +28,8 @@ TEXT = source_file(2) + "Größe: 1234567 × 89\r\n\t月曜日 ✅ don't   "  # 
 
 
 def reference_prompt(model, messages):
-    return AutoTokenizer.from_pretrained(model).apply_chat_template(messages, TOOLS, add_generation_prompt=True)[
-        "input_ids"
-    ]
+    tokenizer = AutoTokenizer.from_pretrained(locate(model, weights=False))
+    return tokenizer.apply_chat_template(messages, TOOLS, add_generation_prompt=True)["input_ids"]
 
 
 @pytest.mark.parametrize("model", [DEFAULT_MODEL, SMOLLM3])

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -17,6 +17,12 @@ from hotzone.models.errors import ModelError
 
 _DESCRIPTION = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 _WEIGHTS = ["model*.safetensors", "gptq_model*.safetensors"]
+
+# Behind a slow mirror, people set these to years. huggingface_hub 2 then fails to connect, with an OverflowError,
+# because epoll cannot wait that long.
+_LONGEST_TIMEOUT = 24 * 24 * 3600
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_TIMEOUT)
+constants.HF_HUB_DOWNLOAD_TIMEOUT = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, _LONGEST_TIMEOUT)
 
 
 class _LateBar(tqdm):
