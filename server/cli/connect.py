@@ -1,6 +1,7 @@
 """`hotzone connect`."""
 
 import json
+import secrets
 import shlex
 from collections.abc import Callable
 from enum import StrEnum
@@ -11,6 +12,7 @@ import typer
 from hotzone.server.cli import options, terminal
 
 _LARGER_MODEL = "Qwen/Qwen3-4B-Instruct-2507"
+_SESSION_HEADER = "X-Session-ID"
 _WORKING_ROOM = 2048  # tokens that a client needs beyond its first prompt to do anything
 
 
@@ -26,6 +28,8 @@ class Endpoint(NamedTuple):
     model: str
     context: int
     key: str
+    session: str
+    """A router keeps all requests that carry this on one replica, which has their cache."""
 
     @property
     def output(self) -> int:
@@ -38,6 +42,7 @@ def _claude_code(endpoint: Endpoint) -> dict[str, str]:
         "ANTHROPIC_BASE_URL": endpoint.url,
         "ANTHROPIC_AUTH_TOKEN": endpoint.key,
         "ANTHROPIC_MODEL": endpoint.model,
+        "ANTHROPIC_CUSTOM_HEADERS": f"{_SESSION_HEADER}: {endpoint.session}",
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(endpoint.context),
     }
     return {"your shell": "\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items())}
@@ -52,6 +57,7 @@ model_context_window = {endpoint.context}
 name = "hotzone"
 base_url = {json.dumps(endpoint.url + "/v1")}
 env_key = "HOTZONE_CLIENT_KEY"
+http_headers = {{ "{_SESSION_HEADER}" = "{endpoint.session}" }}
 wire_api = "responses\""""
     return {"~/.codex/config.toml": config, "your shell": f"export HOTZONE_CLIENT_KEY={shlex.quote(endpoint.key)}"}
 
@@ -59,7 +65,11 @@ wire_api = "responses\""""
 def _opencode(endpoint: Endpoint) -> dict[str, str]:
     provider = {
         "npm": "@ai-sdk/openai-compatible",
-        "options": {"baseURL": f"{endpoint.url}/v1", "apiKey": endpoint.key},
+        "options": {
+            "baseURL": f"{endpoint.url}/v1",
+            "apiKey": endpoint.key,
+            "headers": {_SESSION_HEADER: endpoint.session},
+        },
         "models": {endpoint.model: {"limit": {"context": endpoint.context, "output": endpoint.output}}},
     }
     config = {"model": f"hotzone/{endpoint.model}", "provider": {"hotzone": provider}}
@@ -71,6 +81,7 @@ def _pi(endpoint: Endpoint) -> dict[str, str]:
         "baseUrl": f"{endpoint.url}/v1",
         "api": "openai-completions",
         "apiKey": endpoint.key,
+        "headers": {_SESSION_HEADER: endpoint.session},
         "models": [{"id": endpoint.model, "contextWindow": endpoint.context, "maxTokens": endpoint.output}],
     }
     compaction = {"reserveTokens": min(16384, endpoint.output), "keepRecentTokens": min(20000, endpoint.context // 4)}
@@ -109,7 +120,13 @@ def connect(
         if "max_model_len" not in model:
             raise ValueError(f"the server at {url} does not state its context size")
     first_prompt, settings = CLIENTS[Client(name)]
-    endpoint = Endpoint(remote.url, model["id"], model["max_model_len"], api_key or "none")
+    endpoint = Endpoint(
+        url=remote.url,
+        model=model["id"],
+        context=model["max_model_len"],
+        key=api_key or "none",
+        session=f"hotzone-{secrets.token_hex(8)}",
+    )
     for place, text in settings(endpoint).items():
         terminal.say(f"# In {place}:\n{text}\n")
     if first_prompt + _WORKING_ROOM > endpoint.context:
