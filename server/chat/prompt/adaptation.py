@@ -21,6 +21,7 @@ _TOOLS_PREAMBLE = (
     "You can call these tools:\n<tools>\n{tools}\n</tools>\n"
     'To call one, write:\n<tool_call>\n{{"name": "tool name", "arguments": {{"key": "value"}}}}\n</tool_call>'
 )
+_DOCUMENTS_PREAMBLE = "Use these documents in your answers:\n<documents>\n{documents}\n</documents>"
 _FILLER = "..."  # a turn that a template insists on
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
@@ -41,7 +42,9 @@ def _exchange(*ids: str) -> list[Entry]:
 
 
 class Adapter:
-    def __init__(self, render: Render) -> None:
+    def __init__(self, render: Render, *, takes_documents: bool) -> None:
+        self._takes_documents = takes_documents
+
         def shown(entries: list[Entry], tools: Sequence[Tool] = ()) -> str:
             """The rendering, if it holds every message and call, in order."""
             with suppress(RequestError):
@@ -71,16 +74,16 @@ class Adapter:
         self.after_reply = shown([user, _say("assistant", 2), _say("user", 3)]).partition("ZQ2")[2].partition("ZQ3")[0]
         """What the template writes between a reply and the next user's words."""
 
-    def adapt(self, entries: list[Entry], tools: Sequence[Tool]) -> tuple[list[Entry], Sequence[Tool]]:
+    def adapt(
+        self, entries: list[Entry], tools: Sequence[Tool], documents: Sequence[object] | None = None
+    ) -> tuple[list[Entry], Sequence[Tool]]:
         entries = [self._with_calls_it_can_write(entry) for entry in entries]
         if tools and not self._lists_tools:
             listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-            preamble, tools = {"role": "system", "content": _TOOLS_PREAMBLE.format(tools=listed)}, ()
-            entries = (
-                [_joined(entries[0], preamble), *entries[1:]]
-                if entries[0]["role"] == "system"
-                else [preamble, *entries]
-            )
+            entries, tools = _with_preamble(entries, _TOOLS_PREAMBLE.format(tools=listed)), ()
+        if documents and isinstance(documents, list) and not self._takes_documents:
+            listed = "\n".join(json.dumps(document, ensure_ascii=False) for document in documents)
+            entries = _with_preamble(entries, _DOCUMENTS_PREAMBLE.format(documents=listed))
         result: list[Entry] = []
         for entry in entries:
             self._append(result, entry)
@@ -118,6 +121,11 @@ class Adapter:
         elif role == "assistant" and last in (None, "system") and not self._repeated_roles:
             result.append({"role": "user", "content": _FILLER})
         result.append(entry)
+
+
+def _with_preamble(entries: list[Entry], text: str) -> list[Entry]:
+    preamble = {"role": "system", "content": text}
+    return [_joined(entries[0], preamble), *entries[1:]] if entries[0]["role"] == "system" else [preamble, *entries]
 
 
 def _short(identifier: str) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 from jinja2 import TemplateSyntaxError
@@ -13,6 +14,7 @@ from hotzone.compression.memos import Memos
 from hotzone.compression.pacing import checkpoint
 from hotzone.models.control_tokens import ControlTokens, unescape
 from hotzone.server.chat.prompt.adaptation import Adapter, Entry
+from hotzone.server.chat.prompt.efforts import Efforts, Variables
 from hotzone.server.chat.prompt.scans import with_early_exits
 from hotzone.server.engine.request import RequestError
 
@@ -61,7 +63,8 @@ class ChatTemplate:
         self._program = checked_template(self.source, "the chat template")
         split_at = re.findall(r"""split\(\s*['"]([^'"]+)['"]""", self.source)
         self._parsed_markers = frozenset(split_at) & self.control_tokens.ids.keys()
-        self.adapter = Adapter(self._apply)
+        self.adapter = Adapter(self._apply, takes_documents="ZQ0" in self._question({"documents": [{"text": "ZQ0"}]}))
+        self._efforts = Efforts(self.source, self._question)
         self.thinking = next((thinking for thinking in THINKING if thinking.closing in self.source), None)
 
     def render(
@@ -71,7 +74,11 @@ class ChatTemplate:
         ending: Ending = "reply",
         memos: Memos | None = None,
     ) -> str:
-        """Escaped text, for `ControlTokens.encode`."""
+        """Escaped text, for `ControlTokens.encode`.
+
+        Two of the variables work with any template. `reasoning_effort` becomes the nearest effort that the template
+        takes, and `documents`, a list of objects, go into the system message if the template has no place for them.
+        """
         if not self.source:
             raise RequestError("this model has no chat template: start the server with --chat-template FILE")
         if not conversation.messages:
@@ -81,8 +88,14 @@ class ChatTemplate:
         conversation.require_text()
         escape = self.control_tokens.escape_json
         entries = [self._remembered(message, memos) for message in conversation.messages]
-        messages, tools = self.adapter.adapt(entries, escape(conversation.tools))
-        return self._apply(messages, tools, ending, escape(dict(variables)))
+        variables = escape(dict(self._efforts.translated(variables)))
+        messages, tools = self.adapter.adapt(entries, escape(conversation.tools), variables.get("documents"))
+        return self._apply(messages, tools, ending, variables)
+
+    def _question(self, variables: Variables) -> str:
+        with suppress(RequestError):
+            return self._apply([{"role": "user", "content": "?"}], (), "reply", variables)
+        return ""
 
     def _apply(
         self, messages: list[Entry], tools: Sequence[Tool], ending: Ending = "reply", variables: Mapping[str, Any] = {}
