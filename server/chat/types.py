@@ -28,10 +28,18 @@ class Constraints:
     schema: dict[str, Any] | None = None
     """Of an answer in JSON."""
     strict: bool = False
+    pattern: str | None = None
+    """A regular expression that the whole answer has to match, in place of a schema."""
+    thinking_tokens: int | None = None
+    """The most that reasoning may take."""
+
+    @property
+    def shapes_answer(self) -> bool:
+        return self.schema is not None or self.pattern is not None
 
     @property
     def allow_retrieval(self) -> bool:
-        return self.calls == "auto" and self.only is None and self.schema is None
+        return self.calls == "auto" and self.only is None and not self.shapes_answer
 
 
 @dataclass(frozen=True)

@@ -96,6 +96,19 @@ class Grammar(NamedTuple):
     """Any of these may follow once the grammar is complete."""
 
 
+class ThoughtBudget(NamedTuple):
+    """How many tokens a reply may spend on reasoning."""
+
+    tokens: int
+    opening: bytes
+    """The marker that opens a thought, as it is spelt in the reply's text."""
+    closing: bytes
+    closing_tokens: tuple[int, ...]
+    starts_in_thought: bool
+    vocabulary: int
+    """How many tokens a mask has to cover."""
+
+
 @dataclass(frozen=True)
 class Request:
     """A prompt of token ids, and how to continue it."""
@@ -116,6 +129,7 @@ class Request:
     """The name under which `Engine.holdings` counts its blocks."""
     group: str = ""
     """Requests with the same name here have one request's share of the device between them."""
+    thought_budget: ThoughtBudget | None = None
 
 
 class Logprob(NamedTuple):

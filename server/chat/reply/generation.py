@@ -15,6 +15,7 @@ from hotzone.server.chat.prompt.echoes import text_digest
 from hotzone.server.chat.prompt.retrieval import MAX_EXCHANGES, RETRIEVE
 from hotzone.server.chat.prompt.template import ChatTemplate
 from hotzone.server.chat.prompt.tools import functions_of
+from hotzone.server.chat.reply.budget import thought_budget
 from hotzone.server.chat.reply.events import Arguments, CallStarted, Content, Ended, Event, Scored, Text
 from hotzone.server.chat.reply.grammar import Grammars
 from hotzone.server.chat.reply.parsing import ReplyParser, Syntax, message_of
@@ -65,7 +66,7 @@ class RequestBuilder:
         grammar = None
         restricted = len(callable_) < len(functions) or any(function.strict for function in callable_)
         if (
-            constraints.schema is not None
+            constraints.shapes_answer
             or constraints.calls == "required"
             or restricted
             or (functions and not constraints.several_calls)
@@ -88,6 +89,9 @@ class RequestBuilder:
             resume_points=turn.resume_points,
             label=turn.conversation_id,
             group=secrets.token_hex(8),
+            thought_budget=thought_budget(
+                constraints.thinking_tokens, syntax, self.template.control_tokens, self.engine.info.vocabulary
+            ),
         )
         self.engine.check(request)
         return request, syntax

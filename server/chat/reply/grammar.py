@@ -29,9 +29,11 @@ class Grammars:
             raise RequestError(f"schemas to enforce may take {MAX_SCHEMA_CHARACTERS:,} characters together")
         lark, endings = Lark(self._control_tokens.ids), []
         must_call, answer = constraints.calls == "required", constraints.schema
-        free_text = not must_call and answer is None
+        free_text = not must_call and not constraints.shapes_answer
         if answer is not None and not must_call:
             endings.append(lark.json(answer, strict=constraints.strict))
+        if constraints.pattern is not None and not must_call:
+            endings.append(lark.regex(constraints.pattern))
         if (form := syntax.calls) and functions:
             call = lark.rule(one_of([form.call(lark, function) for function in functions]))
             lead = "" if form.bare else lark.text_until(form.opening) if free_text else lark.exactly(form.opening)

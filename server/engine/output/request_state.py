@@ -12,6 +12,7 @@ from hotzone.server.cache.hashing import HashedTokens
 from hotzone.server.engine.messages import Add
 from hotzone.server.engine.output.detokenizer import Detokenizer
 from hotzone.server.engine.output.grammar import Matcher
+from hotzone.server.engine.output.thought_budget import BudgetMatcher
 from hotzone.server.engine.request import Finish, FinishReason, Logprob, Output
 from hotzone.server.engine.scheduling.drafting import Drafter
 from hotzone.server.engine.scheduling.plan import NO_TOKENS, Draw, Sampled
@@ -41,6 +42,8 @@ class RequestState(Sequence):
         tokens.resume_points |= {*request.resume_points, *request.lifetimes.values(), len(tokens) - 1, len(tokens)}
         self.id, self.request_id = id, added.id
 
+        if budget := request.thought_budget:
+            matcher = BudgetMatcher(budget, matcher, lambda token: request.spellings.get(token) or rules.spell(token))
         room = rules.context - len(tokens)
         self.max_tokens = room if sampling.max_tokens is None else min(room, sampling.max_tokens)
         self._is_penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1

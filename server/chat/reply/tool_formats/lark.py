@@ -1,6 +1,7 @@
 """Builds grammars in llguidance's dialect of Lark."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,6 +44,14 @@ class Lark:
         name = self.name()
         self.rule(f"{ANY_TEXT} {self.exactly(end)}", f"{name}[lazy]")
         return name
+
+    def regex(self, pattern: str) -> str:
+        """Characters that would end the literal are written by their codes, whether or not they were escaped."""
+
+        def coded(match: re.Match[str]) -> str:
+            return f"\\x{ord(match[1]):02x}" if match[1] else match[0]
+
+        return "/(?:" + re.sub(r"\\?([/\n\r])|\\.", coded, pattern) + ")/"
 
     def json(self, schema: Schema | bool, *, strict: bool) -> str:
         """Unless `strict`, keywords that cannot be enforced are passed over."""
