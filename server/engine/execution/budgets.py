@@ -19,8 +19,8 @@ _BY_CARD = ((17 * GIB, 2048, 32), (49 * GIB, 4096, 128), (2**63, 8192, 256))
 _FEWEST_DRAWS = 64
 _GRAPH_BYTES = 64 * 1024
 """What the driver keeps for one layer in one graph."""
-_MARGIN = 128 * _MIB
-"""For the allocator's rounding, and for kernels that libraries load when they are first used."""
+_LEAST_MARGIN, _MARGIN_SHARE = 96 * _MIB, 1 / 256
+"""Of the card. It is for kernels that libraries load when they are first used, and for unlucky orders of steps."""
 
 
 def step_limits(settings: EngineSettings, device: torch.device) -> StepLimits:
@@ -81,13 +81,16 @@ def _working_bytes(model: Decoder, limits: StepLimits, *, graphs: bool) -> int:
     peaks = []
     for work in largest_graph, largest_step, draws:
         work()  # The first run checks kernels, and makes the workspaces that libraries keep.
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        before = torch.cuda.memory_reserved()
         work()
-        peaks.append(torch.cuda.max_memory_allocated() - before)
+        # The gaps between tensors take about a quarter as much again as the tensors do, so they are counted too.
+        peaks.append(torch.cuda.max_memory_reserved() - before)
     in_graphs, *eager = peaks
+    margin = max(_LEAST_MARGIN, int(_MARGIN_SHARE * torch.cuda.mem_get_info(model.kernels.device)[1]))
     if not (graphs and model.kernels.capturable):
-        return _MARGIN + max(peaks) + eager[1]
+        return margin + max(peaks) + eager[1]
     # Graphs have a pool of their own, and the buffer for their logits stays beside that of an eager step.
     kept = limits.draws * model.config.vocabulary * logits_dtype.itemsize
-    return _MARGIN + max(eager) + in_graphs + kept + _GRAPH_BYTES * len(runner.layouts) * len(model.config.layers)
+    return margin + max(eager) + in_graphs + kept + _GRAPH_BYTES * len(runner.layouts) * len(model.config.layers)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hotzone.kernels.spans import LayerKind
 
-_STAGING_SHARE = 1 / 128
+_STAGING_SHARE = 1 / 256
 """Of the card's memory."""
 _MOST_STAGED_BLOCKS = 128
 """Of one kind. A step seldom offloads more."""
