@@ -8,8 +8,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingCon
 
 from hotzone.server.gpu_check.rig import Rig
 from hotzone.server.gpu_check.shapes import MODELS
-from hotzone.server.gpu_check.step import Figure
+from hotzone.server.gpu_check.step import Figure, Skipped
 from hotzone.server.gpu_check.timing import BATCH_PROMPT, BATCH_REPLY, BATCHES, SAMPLING, random_tokens
+from hotzone.server.sizes import GIB, format_size
 
 _BLOCK_SIZE = 256
 """transformers' default."""
@@ -25,6 +26,8 @@ def generate_batch(rig: Rig, *, graphs: bool) -> Iterator[Figure]:
             config = AutoConfig.from_pretrained(settings.model)
             rig.kept = AutoModelForCausalLM.from_config(config, dtype=rig.half, attn_implementation=attention).eval()
     model, length, tokens = rig.kept, rig.scaled(BATCH_PROMPT), rig.scaled(BATCH_REPLY)
+    config = model.config
+    token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * rig.half.itemsize
     sampling = {name: getattr(SAMPLING, name) for name in ("temperature", "top_k", "top_p")}
     generation = GenerationConfig(do_sample=True, max_new_tokens=tokens, eos_token_id=-1, **sampling)
     padding = {"use_cuda_graph": True, "q_padding_interval_size": 16, "kv_padding_interval_size": 2048}
@@ -32,12 +35,16 @@ def generate_batch(rig: Rig, *, graphs: bool) -> Iterator[Figure]:
     for size in (min(size, rig.scaled(size)) for size in BATCHES):
         # It admits no prompt into the last part of its cache, so that has some room to spare.
         blocks = (size + 1) * ((length + tokens) // _BLOCK_SIZE + 2) + 8
+        rig.collect()
+        needed = blocks * _BLOCK_SIZE * token_bytes + GIB
+        if not rig.toy and needed > torch.cuda.mem_get_info(rig.device)[0]:
+            raise Skipped(f"beside {shape}, a batch of {size} needs {format_size(needed)} of the card's memory")
         batching = ContinuousBatchingConfig(
             num_blocks=blocks, max_batch_tokens=rig.scaled(2048), **(padding if graphs else {})
         )
         runs = []
         for run in range(2):  # The manager is kept, so that the second run records no graph.
-            prompts = [random_tokens(length, model.config.vocab_size, (run, number)) for number in range(size)]
+            prompts = [random_tokens(length, config.vocab_size, (run, number)) for number in range(size)]
             outputs = model.generate_batch(
                 prompts, generation, batching, record_timestamps=True, progress_bar=False, persistent_manager=True
             ).values()
