@@ -7,7 +7,7 @@ _SECONDS_BETWEEN_COMPLAINTS = 10
 
 
 def log_to_stderr() -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("hotzone").setLevel(logging.INFO)
 
 

@@ -6,12 +6,15 @@ import secrets
 import socket
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from functools import cached_property
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hotzone.server.api.errors import Failure
+from hotzone.server.api.metrics import IGNORED_HEADER, Trace
 
 
 def _owner(key: str) -> str:
@@ -27,6 +30,13 @@ class Access:
     max_requests: int = 256
     dashboard_secret: str = field(default_factory=lambda: secrets.token_urlsafe(24))
     """Whoever knows it may read in the dashboard what was sent with no key, or with a salt."""
+    origins: Collection[str] = ()
+    """Of the web pages that may call the server, beside its own. A `*` stands for any text."""
+
+    def allows(self, origin: str | None) -> bool:
+        # The brackets of an IPv6 address are no set of characters.
+        patterns = (pattern.replace("[", "[[]") for pattern in self.origins)
+        return origin is not None and any(fnmatchcase(origin.lower(), pattern) for pattern in patterns)
 
     @cached_property
     def owners(self) -> frozenset[str]:
@@ -41,10 +51,26 @@ class AccessMiddleware:
     def __init__(self, app: ASGIApp, access: Access, open_paths: Collection[str]) -> None:
         """`open_paths` need no key."""
         self._app, self._access, self._open_paths = app, access, open_paths
+        # Only allowed origins get this far. It answers their preflights, which carry no key, and lets them read errors.
+        self._with_cors = CORSMiddleware(
+            self._admit,
+            allow_origin_regex=".*",
+            allow_methods=["*"],
+            allow_headers=["*"],
+            allow_credentials=True,
+            allow_private_network=True,
+            expose_headers=["Retry-After", IGNORED_HEADER],
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        headers = Headers(scope=scope)
+        scope["trace"] = Trace(session=headers.get("x-session-id"))
+        serve = self._with_cors if self._access.allows(headers.get("origin")) else self._admit
+        return await serve(scope, receive, send)
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         offered = (headers.get("x-api-key", ""), headers.get("authorization", "").partition(" ")[2].strip())
         scope["owner"] = next((owner for owner in map(_owner, offered) if owner in self._access.owners), None)
@@ -61,8 +87,10 @@ class AccessMiddleware:
         foreign_page = (
             headers.get("sec-fetch-site") in ("cross-site", "same-site") and headers.get("sec-fetch-mode") != "navigate"
         )
-        if foreign_page or (origin is not None and origin.lower().partition("://")[2] != host):
-            return Failure(403, "requests from web pages of other origins are refused")
+        foreign_origin = origin is not None and origin.lower().partition("://")[2] != host
+        if (foreign_page or foreign_origin) and not self._access.allows(origin):
+            remedy = f": start the server with --allowed-origins {origin[:200]}" if origin else ""
+            return Failure(403, f"requests from web pages of other origins are refused{remedy}")
         # A page can point its own name at this machine. It cannot know a key, so with keys any name will do.
         if not self._access.api_keys and not self._is_ours(host):
             return Failure(

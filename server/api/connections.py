@@ -6,12 +6,13 @@ import math
 import socket
 import time
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import uvicorn
-from starlette.types import ASGIApp
+from fastapi import FastAPI
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from hotzone.server.api.metrics import Trace
 from hotzone.server.engine.engine import Engine
 
 log = logging.getLogger("hotzone")
@@ -73,8 +74,17 @@ class TimedProtocol(HttpToolsProtocol):
             self._upload_timer = self.loop.call_at(self._deadline, self._check_upload)
             return
         if self.cycle and not self.cycle.response_started:
+            self._record_refusal(408, "the client stalled")
             self.transport.write(_TIMED_OUT)
         self.transport.abort()
+
+    def send_400_response(self, msg: str) -> None:
+        self._record_refusal(400, "it is not valid HTTP")
+        super().send_400_response(msg)
+
+    def _record_refusal(self, status: int, message: str) -> None:
+        """These never reach the application, which records all other refusals."""
+        cast(FastAPI, self.config.app).state.server.metrics.refused("A request", status, message, Trace())
 
     def _check_download(self, unsent_before: float) -> None:
         """Writing resumes only when nearly all is sent, which a steady reader of a large reply may take long over."""
@@ -92,8 +102,12 @@ def _cancel(timer: asyncio.TimerHandle | None) -> None:
 class HttpServer(uvicorn.Server):
     """It ends at SIGTERM or SIGINT, or when its engine does."""
 
-    def __init__(self, app: ASGIApp, engine: Engine) -> None:
-        super().__init__(uvicorn.Config(app, http=TimedProtocol, ws="none", log_level="warning", timeout_keep_alive=75))
+    def __init__(self, app: FastAPI, engine: Engine) -> None:
+        # With no logging config of its own, uvicorn writes dated lines as the rest of the server does.
+        config = uvicorn.Config(
+            app, http=TimedProtocol, ws="none", log_config=None, log_level="warning", timeout_keep_alive=75
+        )
+        super().__init__(config)
         self._engine, self._signals = engine, 0
         engine.ending.add_done_callback(lambda _: setattr(self, "should_exit", True))
 

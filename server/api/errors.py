@@ -8,6 +8,7 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from hotzone.compression.conversation import ConversationError
 from hotzone.compression.openai_format import describe
@@ -51,9 +52,21 @@ class Failure:
         return {"type": "error", "error": {"type": kind, "message": self.message, "code": self.code}}
 
     def response(self, path: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
-        return JSONResponse(
-            self.for_anthropic() if path.startswith("/v1/messages") else self.for_openai(), self.status, headers
-        )
+        return _FailureResponse(self, path, headers)
+
+
+class _FailureResponse(JSONResponse):
+    """Whichever layer refuses a request answers with this, so that none goes without its log line and its count."""
+
+    def __init__(self, failure: Failure, path: str, headers: Mapping[str, str] | None) -> None:
+        body = failure.for_anthropic() if path.startswith("/v1/messages") else failure.for_openai()
+        super().__init__(body, failure.status, headers)
+        self._failure = failure
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        metrics, request = scope["app"].state.server.metrics, f"{scope['method']} {scope['path']}"
+        metrics.refused(request, self._failure.status, self._failure.message, scope["trace"])
+        await super().__call__(scope, receive, send)
 
 
 def _describe(problems: Sequence[dict[str, Any]]) -> str:

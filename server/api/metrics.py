@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -26,6 +26,33 @@ _FIGURES = {
     "prefill_seconds": "Device time spent on prompts",
 }
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+IGNORED_HEADER = "X-Hotzone-Ignored"
+
+
+@dataclass
+class Trace:
+    """What is learnt about a request on its way, for its log line."""
+
+    session: str | None = None
+    """The client's own name for its session."""
+    conversation: str | None = None
+    """As the dashboard names it."""
+    ignored: str = ""
+    """The fields that were passed over although they could have changed the answer."""
+
+    def __str__(self) -> str:
+        parts = {
+            "conversation": self.conversation,
+            "session": _printable(self.session or "", 64),
+            "ignored": self.ignored,
+        }
+        return "".join(f"; {name} {value}" for name, value in parts.items() if value)
+
+
+def _printable(text: str, limit: int) -> str:
+    """A client's text can neither start a line of the log nor steer the terminal that shows it."""
+    shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text[:limit])
+    return shown + "..." * (len(text) > limit)
 
 
 class Metrics(Collector):
@@ -35,6 +62,7 @@ class Metrics(Collector):
         registry.register(self)
         ProcessCollector(registry=registry)
         self._requests = Counter("hotzone_requests", "Generation requests", ["route", "outcome"], registry=registry)
+        self._refusals = Counter("hotzone_refusals", "Requests answered with an error", ["status"], registry=registry)
         self._first_token, self._duration = (
             Histogram(f"hotzone_{name}_seconds", f"From arrival to the {end}", buckets=_SECONDS, registry=registry)
             for name, end in (("time_to_first_token", "first token"), ("request_duration", "last token"))
@@ -45,7 +73,11 @@ class Metrics(Collector):
             name: Counter(f"hotzone_chat_{name}", about, registry=registry) for name, about in _FIGURES.items()
         }
 
-    def record(self, route: str, outcome: str, usage: Usage | None, report: Report | None) -> None:
+    def refused(self, request: str, status: int, message: str, trace: Trace) -> None:
+        self._refusals.labels(status).inc()
+        log.warning("%s refused with %d: %s%s", _printable(request, 100), status, _printable(message, 300), trace)
+
+    def record(self, route: str, outcome: str, *, usage: Usage | None, report: Report | None, trace: Trace) -> None:
         self._requests.labels(route, outcome).inc()
         if usage:
             self._first_token.observe(usage.first_token_seconds)
@@ -53,7 +85,7 @@ class Metrics(Collector):
         if report:
             self._record_turn(report)
         verdict = f"; {report.turn}{f' ({report.miss.reason})' if report.miss else ''}" if report else ""
-        log.info("%s %s%s", route, usage or outcome, verdict)
+        log.info("%s %s%s%s", route, usage or outcome, verdict, trace)
 
     def _record_turn(self, report: Report) -> None:
         self._turns.labels(report.turn).inc()

@@ -9,11 +9,13 @@ from contextlib import aclosing
 from dataclasses import asdict
 
 from fastapi.responses import JSONResponse, Response
+from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from hotzone.compression.openai_format import Json
+from hotzone.server.api.context import Server
 from hotzone.server.api.errors import Failure
-from hotzone.server.api.metrics import Metrics
+from hotzone.server.api.metrics import IGNORED_HEADER
 from hotzone.server.api.usage import Usage
 from hotzone.server.chat.sessions.report import Report
 from hotzone.server.engine.request import EngineError, Finish, RequestError
@@ -64,20 +66,24 @@ class ReplyResponse[E](Response):
     """It is cancelled if its client leaves, and that closes `events`."""
 
     def __init__(
-        self, events: AsyncGenerator[E, None], writer: Writer[E], metrics: Metrics, *, stream: bool | None
+        self, events: AsyncGenerator[E, None], writer: Writer[E], server: Server, *, stream: bool | None
     ) -> None:
         super().__init__()
-        self._events, self._writer, self._stream, self._metrics = events, writer, stream, metrics
+        self._events, self._writer, self._stream = events, writer, stream
+        self._metrics, self._trace = server.metrics, server.trace
+        self._notices = {IGNORED_HEADER: server.trace.ignored} if server.trace.ignored else {}
         self._outcome = "cancelled"
         self._has_started = False
         self._last_sent = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await (self._send_stream(send) if self._stream else self._send_whole(scope, receive, send))
+            await (self._send_stream(scope, send) if self._stream else self._send_whole(scope, receive, send))
         finally:
             usage = self._writer.usage if self._outcome == "completed" else None
-            self._metrics.record(scope["route"].path, self._outcome, usage, self._writer.report)
+            self._metrics.record(
+                scope["route"].path, self._outcome, usage=usage, report=self._writer.report, trace=self._trace
+            )
 
     def _opening(self) -> list[Json]:
         """The first frames wait for something to follow them, because by then the cache's hit is known."""
@@ -98,10 +104,12 @@ class ReplyResponse[E](Response):
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         async for _ in self._frames():
             pass
-        await JSONResponse(self._writer.whole())(scope, receive, send)
+        await JSONResponse(self._writer.whole(), headers=self._notices)(scope, receive, send)
 
-    async def _send_stream(self, send: Send) -> None:
-        headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+    async def _send_stream(self, scope: Scope, send: Send) -> None:
+        headers = Headers(
+            {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"} | self._notices
+        ).raw
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         pulse = asyncio.ensure_future(self._keep_alive(send))
         try:
@@ -109,7 +117,9 @@ class ReplyResponse[E](Response):
                 async for frames in batches:
                     await self._send_frames(send, frames)
         except (EngineError, RequestError) as error:
-            await self._send_frames(send, [*self._opening(), self._writer.error(Failure.of(error))])
+            failure = Failure.of(error)
+            self._metrics.refused(f"POST {scope['path']}", failure.status, failure.message, self._trace)
+            await self._send_frames(send, [*self._opening(), self._writer.error(failure)])
         finally:
             pulse.cancel()
         await send({"type": "http.response.body", "body": b"" if self._writer.named_events else b"data: [DONE]\n\n"})

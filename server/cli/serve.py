@@ -3,6 +3,7 @@
 import ipaddress
 import socket
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +21,14 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     served_model_name: Annotated[str | None, typer.Option(help="The name that the API gives the model.")] = None,
     chat_template: options.ChatTemplateFile = None,
+    override_generation_config: Annotated[
+        str | None,
+        typer.Option(
+            metavar="JSON",
+            help='Sampling defaults in place of the model\'s, such as {"temperature": 0.5}. '
+            "max_new_tokens limits every reply.",
+        ),
+    ] = None,
     compression: options.Compression = Mode.CACHE,
     keep_tool: options.KeepTool = None,
     fold: options.Fold = None,
@@ -72,9 +81,18 @@ def serve(
     allowed_host: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A host name under which a server with no key is reached.")
     ] = None,
+    allowed_origins: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ORIGINS",
+            help="Origins whose web pages may call the server: repeatable, or a JSON list. By default, none.",
+        ),
+    ] = None,
     max_requests: Annotated[int, typer.Option(min=1, help="In progress at once. More get HTTP 429.")] = 256,
 ) -> None:
     """Serve a model over HTTP."""
+    from hotzone.server.cli.json_flags import read_generation_config, read_origins
+
     name = served_model_name or model
     log_to_stderr()
 
@@ -99,6 +117,7 @@ def serve(
             progress=True,
             gpu_memory_utilization=gpu_memory_utilization,
         )
+        origins, overrides = read_origins(allowed_origins or ()), read_generation_config(override_generation_config)
         listener = stack.enter_context(_bind(host, port))
         if not all(key.strip() for key in api_key or ()):
             raise ValueError("an --api-key is empty")
@@ -125,9 +144,10 @@ def serve(
         template, policy = options.read_template(chat_template), options.policy(fold, no_fold, compressor, keep_tool)
         recorders = [SessionRecorder(record)] if record else []
         engine = stack.enter_context(Engine(core))
+        engine.defaults = replace(engine.defaults, **overrides)
         chat = Chat(engine, template, compression, policy)
         chat.observers += recorders
-        access = Access(api_key or (), [host, *(allowed_host or ())], max_requests)
+        access = Access(api_key or (), [host, *(allowed_host or ())], max_requests=max_requests, origins=origins)
         app = create_app(chat, name, access)
         listener.listen()
         terminal.say(welcome(engine, name, host, listener.getsockname()[1], access), err=True)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from hotzone.kernels.spans import BLOCK_SIZE, LayerKind
 from hotzone.server.cli.options import DEFAULT_URL
+from hotzone.server.engine.request import Sampling
 from hotzone.server.sizes import format_size
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ def welcome(engine: "Engine", name: str, host: str, port: int, access: "Access")
     rows = [
         ("Model", f"{name}, with a context of {engine.context:,} tokens"),
         ("Device", f"{engine.info.device}, in {engine.info.dtype}"),
+        ("Sampling", _sampling(engine.defaults)),
     ]
     for tier, pools in engine.stats().pools.items():
         amounts = (_amount(engine, kind, pool.total) for kind, pool in pools.items())
@@ -34,6 +36,12 @@ def welcome(engine: "Engine", name: str, host: str, port: int, access: "Access")
         ("or", f"{_command()} connect pi{flags}   (or opencode, codex, claude-code)"),
     ]
     return "\n".join(f"{label:11}{text}" for label, text in rows)
+
+
+def _sampling(defaults: Sampling) -> str:
+    plain = vars(Sampling())
+    stated = {name: value for name, value in vars(defaults).items() if name == "temperature" or value != plain[name]}
+    return ", ".join(f"{name} {value:g}" for name, value in stated.items())
 
 
 def _amount(engine: "Engine", kind: LayerKind, blocks: int) -> str:

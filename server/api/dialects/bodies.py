@@ -83,7 +83,9 @@ class GenerationBody(Body):
 
     def sampling(self, defaults: Sampling, **renamed: Any) -> Sampling:
         stated = {field.name: getattr(self, field.name, None) for field in fields(Sampling)} | renamed
-        return replace(defaults, **{name: value for name, value in stated.items() if value is not None})
+        sampling = replace(defaults, **{name: value for name, value in stated.items() if value is not None})
+        limits = [limit for limit in (sampling.max_tokens, defaults.max_tokens) if limit is not None]
+        return replace(sampling, max_tokens=min(limits, default=None))
 
 
 class StreamOptions(Wire):

@@ -60,9 +60,10 @@ class ChatBody(GenerationBody, Markable):
 async def respond(body: ChatBody, server: Server, writer: Callable[[Turn], Writer[Event]]) -> Response:
     def start() -> tuple[AsyncGenerator[Event, None], Writer[Event]]:
         turn = body.prepare(server)
+        server.trace.conversation = turn.conversation_id
         return server.chat.run(turn), writer(turn)
 
-    return ReplyResponse(*await server.chat.workers.run(start), server.metrics, stream=body.stream)
+    return ReplyResponse(*await server.chat.workers.run(start), server, stream=body.stream)
 
 
 # Chat completions nest the details of a tool choice and of a format one level deeper than Responses do.

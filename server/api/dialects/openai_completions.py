@@ -56,7 +56,7 @@ def _tokenised(prompt: str, add_special_tokens: bool, server: Server) -> Sequenc
 async def completions(body: CompletionBody, server: ThisServer) -> Response:
     requests = await server.chat.workers.run(lambda: body.requests(server))
     writer = _CompletionWriter(body, requests, server)
-    return ReplyResponse(server.engine.stream(*requests), writer, server.metrics, stream=body.stream)
+    return ReplyResponse(server.engine.stream(*requests), writer, server, stream=body.stream)
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import time
 from array import array
+from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Response
@@ -50,9 +51,24 @@ class DetokenizeBody(Body):
 
 @router.get("/v1/models")
 async def models(server: ThisServer) -> Json:
-    model = {"id": server.model_name, "object": "model", "created": _STARTED, "owned_by": "hotzone"}
-    own = {"max_model_len": server.engine.context, "default_folds": sorted(server.chat.policy.model_folds)}
-    return {"object": "list", "data": [model | own]}
+    name = server.model_name
+    return {"object": "list", "data": [_model(server)], "has_more": False, "first_id": name, "last_id": name}
+
+
+@router.get("/v1/models/{name:path}")
+async def model(name: str, server: ThisServer) -> Json:
+    """Requests may name any model, so every name stands for the one that is served."""
+    return _model(server)
+
+
+def _model(server: Server) -> Json:
+    """With the fields that OpenAI's clients read, those that Anthropic's do, and our own."""
+    name, started = server.model_name, datetime.fromtimestamp(_STARTED, UTC).isoformat()
+    return (
+        {"id": name, "object": "model", "created": _STARTED, "owned_by": "hotzone"}
+        | {"type": "model", "display_name": name, "created_at": started}
+        | {"max_model_len": server.engine.context, "default_folds": sorted(server.chat.policy.model_folds)}
+    )
 
 
 @router.post("/tokenize")
