@@ -121,6 +121,8 @@ class MediaPart(NamedTuple):
     """As the client named it."""
     place: str
     """Where it stands in the request, for an error to name."""
+    text: str | None = None
+    """What it holds as text, if it is a document or the like."""
 
 
 type ContentPart = TextPart | MediaPart

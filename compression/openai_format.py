@@ -28,6 +28,7 @@ from hotzone.compression.conversation import (
     Tool,
     ToolCall,
 )
+from hotzone.compression.documents import text_of
 
 # The aliases that fields use are no `type` statements. pydantic would refer to those by name, and `_failing_fast`
 # would not reach inside them.
@@ -54,6 +55,17 @@ _FIELD_NAME = re.compile(r"(?!(?:str|int)$)[a-z_\d]+")
 
 EMPTY_IS_ABSENT = BeforeValidator(lambda value: value or None)
 """Some clients write what they leave out as "" or {}, and PHP and Lua write an empty object as []."""
+
+
+def unsupported(advice: str, *harmless: object) -> BeforeValidator:
+    """Refuses a field by name unless it is null or has a `harmless` value: by default, any that is empty, 0 or false."""
+
+    def check(value: object) -> object:
+        if value is not None and (value not in harmless if harmless else value):
+            raise ValueError(f"is not supported: {advice}")
+        return value
+
+    return BeforeValidator(check)
 
 
 def _failing_fast(schema: Any) -> Any:
@@ -116,6 +128,8 @@ def cache_marks(items: Iterable[Markable]) -> frozenset[int]:
 
 
 class WirePart(Markable):
+    model_config = ConfigDict(extra="allow")
+
     type: Literal["text", "refusal"] | str | None = None
     text: str | None = None
     refusal: str | None = None
@@ -123,7 +137,7 @@ class WirePart(Markable):
     def read(self, place: str) -> ContentPart:
         kind = self.type or "text"
         if kind != "refusal" and kind not in _TEXT_TYPES:
-            return MediaPart(kind, place)
+            return MediaPart(kind, place, text_of(kind, self.model_extra or {}))
         field, text = ("refusal", self.refusal) if kind == "refusal" else ("text", self.text)
         if text is None:
             raise ConversationError(f"{place}.{field} must be a string")
@@ -155,6 +169,15 @@ class WireCall(Wire):
     id: str | None = None
     function: WireFunctionCall
 
+    @model_validator(mode="before")
+    @classmethod
+    def _custom_as_function(cls, value: Any) -> Any:
+        """A custom tool takes free text. A model is shown it as a function with one argument."""
+        match value:
+            case {"type": "custom", "custom": {"name": name, "input": text}}:
+                return value | {"function": {"name": name, "arguments": {"input": text}}}
+        return value
+
     def read(self) -> ToolCall:
         arguments = self.function.arguments or "{}"
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
@@ -170,13 +193,21 @@ class WireMessage(Markable):
     tool_calls: Annotated[list[WireCall] | None, EMPTY_IS_ABSENT] = None
     tool_call_id: str | None = None
     name: str | None = None
+    function_call: Annotated[WireFunctionCall | None, EMPTY_IS_ABSENT] = None
+    """The older form of a single call."""
+    refusal: Any = None
+    audio: Any = None
 
     def read(self, index: int) -> Message:
+        parts = read_parts(self.content, f"messages[{index}].content")
+        parts += (TextPart(self.refusal),) if self.refusal and isinstance(self.refusal, str) else ()
+        parts += (MediaPart("audio", f"messages[{index}].audio"),) if self.audio else ()
+        calls = self.tool_calls or ([WireCall(function=self.function_call)] if self.function_call else [])
         return Message(
             role=ROLES[self.role],
-            parts=read_parts(self.content, f"messages[{index}].content"),
+            parts=parts,
             reasoning=self.reasoning_content or (isinstance(self.reasoning, str) and self.reasoning) or None,
-            tool_calls=tuple(call.read() for call in self.tool_calls or ()),
+            tool_calls=tuple(call.read() for call in calls),
             tool_call_id=self.tool_call_id,
             name=self.name,
             index=index,
@@ -190,6 +221,7 @@ class WireFunction(Wire):
 
 
 class WireTool(Verbatim, Markable):
+    custom: Annotated[Any, unsupported("declare a function, or use /v1/responses")] = None
     function: WireFunction
 
     def read(self) -> Tool:

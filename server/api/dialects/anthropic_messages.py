@@ -1,6 +1,7 @@
 """Anthropic's Messages."""
 
 import json
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
@@ -23,10 +24,12 @@ from hotzone.compression.openai_format import (
     cache_marks,
     distinct_tools,
     read_parts,
+    unsupported,
 )
 from hotzone.server.api.context import Server, ThisServer
 from hotzone.server.api.dialects.bodies import TextRoute, by_type
 from hotzone.server.api.dialects.chat_body import ChatBody, respond
+from hotzone.server.api.dialects.client_tools import ANTHROPIC_TOOLS, SCREEN_TOOLS, Callers, described
 from hotzone.server.api.dialects.content_blocks import BlockWriter, ContentBlock
 from hotzone.server.api.errors import Failure
 from hotzone.server.chat.types import ChatRequest, Constraints, Turn
@@ -37,6 +40,7 @@ router = APIRouter(route_class=TextRoute)
 _BILLING_HEADER = "x-anthropic-billing-header:"  # Claude Code starts its system prompt with this, and it varies.
 _SIGNATURE = "hotzone"  # Clients drop a thinking block that has none.
 _TOOL_FIELDS = {"name": "name", "description": "description", "input_schema": "parameters", "strict": "strict"}
+_NO_STATE = unsupported("this server stores no conversations, so send all the messages")
 
 
 class ToolUse(Markable):
@@ -50,6 +54,13 @@ class ToolResult(Markable):
     type: Literal["tool_result"]
     tool_use_id: str | None = None
     content: Content = []
+    is_error: bool | None = None
+    status: str | None = None
+
+    def read(self, place: str) -> tuple[ContentPart, ...]:
+        """Templates have no place for a result's state, so its first line tells it."""
+        state = "Error:" if self.is_error or self.status == "failed" else "Still running:" * (self.status == "running")
+        return (*([TextPart(state)] if state else []), *read_parts(self.content, f"{place}.content"))
 
 
 class Thinking(Markable):
@@ -80,7 +91,7 @@ class InputMessage(Markable):
             place = f"messages[{index}].content[{number}]"
             match block:
                 case ToolResult():
-                    has_results, result = True, read_parts(block.content, f"{place}.content")
+                    has_results, result = True, block.read(place)
                     marks = cache_marks([self, block, *block.content])
                     yield Message("tool", result, tool_call_id=block.tool_use_id, index=index, cache_marks=marks)
                 case ToolUse():
@@ -108,12 +119,31 @@ class InputMessage(Markable):
 
 class InputTool(Verbatim, Markable):
     name: str | None = None
+    type: str | None = None
     input_schema: Annotated[Json | None, EMPTY_IS_ABSENT] = None
+    input_examples: list[Any] | None = None
+    allowed_callers: Callers = None
+
+    @property
+    def kind(self) -> str:
+        """Its type, less the date that gives the version."""
+        return re.sub(r"_\d{8}$", "", self.type or "custom")
+
+    @property
+    def is_hosted(self) -> bool:
+        """Whether Anthropic would run it, as it does its web search. Such a tool is passed over."""
+        return "input_schema" not in self.sent and self.kind not in (*ANTHROPIC_TOOLS, *SCREEN_TOOLS)
 
     def read(self) -> Tool:
+        if self.kind in SCREEN_TOOLS:
+            raise RequestError(f"tools of the type {self.type} are not supported: the model cannot see a screen")
         if self.name is None:
-            raise RequestError("a tool with an input_schema needs a name")
+            raise RequestError("a tool needs a name")
         function = {ours: self.sent[theirs] for theirs, ours in _TOOL_FIELDS.items() if theirs in self.sent}
+        if "input_schema" not in self.sent:
+            function |= ANTHROPIC_TOOLS[self.kind]
+        if self.input_examples:
+            function = described(function, f"Example inputs: {json.dumps(self.input_examples, ensure_ascii=False)}")
         return {"type": "function", "function": function}
 
 
@@ -125,6 +155,8 @@ class InputToolChoice(Wire):
 
 class ThinkingConfig(Wire):
     type: Literal["enabled", "disabled"] | str | None = None
+    budget_tokens: int | None = Field(None, ge=0)
+    display: str | None = None
 
 
 class SchemaFormat(Wire):
@@ -133,6 +165,7 @@ class SchemaFormat(Wire):
 
 class OutputConfig(Wire):
     format: SchemaFormat | None = None
+    effort: str | None = None
 
 
 class MessagesBody(ChatBody):
@@ -145,11 +178,26 @@ class MessagesBody(ChatBody):
     thinking: Annotated[ThinkingConfig | None, EMPTY_IS_ABSENT] = None
     output_config: OutputConfig | None = None
     output_format: SchemaFormat | None = None
+    container: Annotated[Any, unsupported("this server runs no code")] = None
+    mcp_servers: Annotated[Any, unsupported("this server runs no tools, so declare them in tools")] = None
+    compaction: Annotated[Any, unsupported("ask the model for a summary in a message", None)] = None
+    thread: Annotated[Any, _NO_STATE] = None
+    resumption: Annotated[Any, _NO_STATE] = None
+
+    def ignored(self) -> Iterator[str]:
+        yield from super().ignored()
+        yield from (f"tools[{tool.type or tool.name}]" for tool in self.tools or () if tool.is_hosted)
+        if self.thinking and self.thinking.display == "omitted":
+            yield "thinking.display"
+        for block in (block for message in self.messages for block in message.content):
+            for part in block.content if isinstance(block, ToolResult) else [block]:
+                match part.model_extra:
+                    case {"citations": {"enabled": True}}:
+                        yield "citations"
 
     def request(self, defaults: Sampling, owner: str | None) -> ChatRequest:
         messages = [*self._system(), *(one for index, item in enumerate(self.messages) for one in item.read(index))]
-        # Tools that Anthropic would run itself, such as its web search, have no schema and are passed over.
-        tools = distinct_tools(tool.read() for tool in self.tools or () if "input_schema" in tool.sent)
+        tools = distinct_tools(tool.read() for tool in self.tools or () if not tool.is_hosted)
         choice = self.tool_choice or InputToolChoice()
         output = (self.output_config and self.output_config.format) or self.output_format
         constraints = Constraints(
@@ -158,6 +206,7 @@ class MessagesBody(ChatBody):
             several_calls=not (choice.disable_parallel_tool_use or choice.type == "tool"),
             schema=output.schema_ if output else None,
             strict=True,
+            thinking_tokens=self.thinking.budget_tokens if self.thinking else None,
         )
         prefilled = (
             messages and messages[-1].role == "assistant" and messages[-1].content and not messages[-1].tool_calls
@@ -167,7 +216,10 @@ class MessagesBody(ChatBody):
             owner=owner,
             sampling=self.sampling(defaults, stop=self.stop_sequences),
             constraints=constraints,
-            thinks=self.thinking.type != "disabled" if self.thinking else None,
+            variables={
+                "enable_thinking": self.thinking.type != "disabled" if self.thinking else None,
+                "reasoning_effort": self.output_config and self.output_config.effort,
+            },
             tools=self.tools or (),
             ending="open" if prefilled else "reply",
         )

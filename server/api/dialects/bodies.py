@@ -1,22 +1,36 @@
 """Reading request bodies: what the dialects share."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+import re
+from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import fields, replace
-from typing import Any, get_args
+from itertools import islice
+from typing import Annotated, Any, Self, get_args
 
 from fastapi import HTTPException, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import Field
+from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from hotzone.compression.conversation import ConversationError, parse_json
-from hotzone.compression.openai_format import Wire
+from hotzone.compression.openai_format import Wire, unsupported
+from hotzone.server.api.dialects.extras import Extras
 from hotzone.server.cache.hashing import Scope
-from hotzone.server.engine.request import Sampling
+from hotzone.server.engine.request import RequestError, Sampling
 
 _LONG_BODY = 2**18
 """In characters. Checking a longer one on the event loop could stall other clients' streams."""
 _LONGEST_SALT = 4096
+_MOST_NAMED = 10
+_WITHOUT_EFFECT = frozenset(
+    """
+    user metadata client_metadata safety_identifier user_profile_id workspace_id request_id billing_policy diagnostics
+    store storage_routing service_tier speed priority inference_geo server_timeout_minutes background_options
+    prompt_cache_key prompt_cache_options prompt_cache_retention prediction stream_options betas
+    access_programs fallbacks fallback_credit_token max_tool_calls image mm_processor_kwargs
+    length_penalty spaces_between_special_tokens
+    """.split()  # noqa: SIM905
+)
+"""Fields that cannot change an answer here. docs/fields.md says why."""
 
 
 class _TextRequest(Request):
@@ -68,7 +82,7 @@ class Body(Wire):
         return Scope(owner, self.cache_salt)
 
 
-class GenerationBody(Body):
+class GenerationBody(Body, Extras):
     """Fields that are named as in `Sampling`. Null takes the model's default."""
 
     stream: bool | None = None
@@ -80,6 +94,28 @@ class GenerationBody(Body):
     seed: int | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
+    moderation: Annotated[Any, unsupported("there is no moderation model")] = None
+    _unknown: tuple[str, ...] = ()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_unknown(cls, value: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        body = handler(value)
+        if isinstance(value, dict):
+            known = _WITHOUT_EFFECT.union(cls.model_fields)
+            unknown = (name for name, given in value.items() if name not in known and given not in (None, [], {}))
+            body._unknown = tuple(islice(unknown, _MOST_NAMED))
+        return body
+
+    def ignored(self) -> Iterator[str]:
+        """The fields that are passed over although they might have changed the answer."""
+        yield from self._unknown
+
+    @property
+    def ignored_names(self) -> str:
+        """They are safe for a header and for the log."""
+        names = islice(dict.fromkeys(self.ignored()), _MOST_NAMED)
+        return ", ".join(re.sub(r"(?a)[^\w.\[\]-]", "?", name[:60]) or "?" for name in names)
 
     def sampling(self, defaults: Sampling, **renamed: Any) -> Sampling:
         stated = {field.name: getattr(self, field.name, None) for field in fields(Sampling)} | renamed
@@ -102,8 +138,11 @@ class OpenAIBody(GenerationBody):
     frequency_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
     stop: str | list[str] | None = None
+    best_of: int | None = None
 
     def sampling(self, defaults: Sampling, **renamed: Any) -> Sampling:
+        if self.best_of not in (None, 1, self.n):
+            raise RequestError("best_of is not supported: ask for n choices with logprobs, and pick among them")
         return super().sampling(defaults, stop=[self.stop] if isinstance(self.stop, str) else self.stop, **renamed)
 
     @property

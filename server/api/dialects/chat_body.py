@@ -1,7 +1,8 @@
 """What the requests of the three chat dialects share."""
 
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from fastapi import Response
@@ -9,9 +10,11 @@ from pydantic import Field
 
 from hotzone.compression.conversation import Conversation
 from hotzone.compression.modes import Mode
-from hotzone.compression.openai_format import EMPTY_IS_ABSENT, Json, Markable, Verbatim, Wire, cache_marks
+from hotzone.compression.openai_format import EMPTY_IS_ABSENT, Json, Markable, Verbatim, Wire, cache_marks, unsupported
 from hotzone.server.api.context import Server
 from hotzone.server.api.dialects.bodies import GenerationBody
+from hotzone.server.api.dialects.client_tools import OPENAI_TOOLS
+from hotzone.server.api.dialects.media import as_text
 from hotzone.server.api.streaming import ReplyResponse, Writer
 from hotzone.server.chat.prompt.template import Ending
 from hotzone.server.chat.reply.events import Event
@@ -22,6 +25,8 @@ from hotzone.server.engine.request import RequestError, Sampling
 class ChatBody(GenerationBody, Markable):
     chat_template_kwargs: dict[str, Any] | None = None
     compression: Mode | None = None
+    thinking_token_budget: int | None = None
+    chat_template: Annotated[Any, unsupported("start the server with --chat-template FILE")] = None
 
     @abstractmethod
     def request(self, defaults: Sampling, owner: str | None) -> ChatRequest: ...
@@ -37,30 +42,38 @@ class ChatBody(GenerationBody, Markable):
         owner: str | None,
         sampling: Sampling,
         constraints: Constraints,
-        thinks: bool | None,
+        variables: Json,
         tools: Iterable[Markable] = (),
         ending: Ending = "reply",
     ) -> ChatRequest:
-        """`tools` are the client's own objects, for their `cache_control` marks."""
+        """`tools` are the client's own objects, for their `cache_control` marks. Null `variables` are left out."""
         marks = [cache_marks(tools), *(message.cache_marks for message in conversation.messages)]
         marks[-1] |= cache_marks([self])
-        variables = {} if thinks is None else {"enable_thinking": thinks}
+        variables = {name: value for name, value in variables.items() if value is not None}
+        if self.thinking_token_budget is not None and self.thinking_token_budget >= 0:
+            constraints = replace(constraints, thinking_tokens=self.thinking_token_budget)
         return ChatRequest(
-            conversation,
+            as_text(conversation),
             sampling,
             self.scope(owner),
             template_variables=variables | (self.chat_template_kwargs or {}),
             mode=self.compression,
-            constraints=constraints,
+            constraints=self.shaped(constraints),
             ending=ending,
             lifetimes={seconds: messages for messages, own in enumerate(marks) for seconds in own},
         )
+
+
+def effort_variables(effort: str | None) -> Json:
+    """What an OpenAI client's reasoning effort means for a template."""
+    return {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}
 
 
 async def respond(body: ChatBody, server: Server, writer: Callable[[Turn], Writer[Event]]) -> Response:
     def start() -> tuple[AsyncGenerator[Event, None], Writer[Event]]:
         turn = body.prepare(server)
         server.trace.conversation = turn.conversation_id
+        server.trace.ignored = body.ignored_names
         return server.chat.run(turn), writer(turn)
 
     return ReplyResponse(*await server.chat.workers.run(start), server, stream=body.stream)
@@ -77,12 +90,16 @@ class Name(Wire):
 
 
 class NamedTool(Name):
+    type: Literal["function", "allowed_tools"] | str | None = None
     function: Name | None = None
     custom: Name | None = None
 
     @property
     def chosen(self) -> str | None:
-        return (self.function or self.custom or self).name
+        """None for a tool that the provider would run."""
+        if self.type in OPENAI_TOOLS:
+            return self.type
+        return None if self.type == "mcp" else (self.function or self.custom or self).name
 
 
 class AllowedTools(Wire):
@@ -91,7 +108,6 @@ class AllowedTools(Wire):
 
 
 class ToolChoice(NamedTool, AllowedTools, Verbatim):
-    type: Literal["function", "allowed_tools"] | str | None = None
     allowed_tools: AllowedTools | None = None
 
 
@@ -101,11 +117,17 @@ OpenAIToolChoice = Annotated[Calls | ToolChoice | None, EMPTY_IS_ABSENT]
 class JsonSchema(Wire):
     schema_: Json | None = Field(None, alias="schema")
     strict: bool | None = None
+    description: Any = None
 
 
 class OutputFormat(JsonSchema, Verbatim):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
+
+    def ignored(self, place: str) -> Iterator[str]:
+        """The model is held to the schema, but is not shown it."""
+        if (self.json_schema or self).description:
+            yield f"{place}{'.json_schema' * bool(self.json_schema)}.description"
 
 
 def openai_constraints(choice: OpenAIToolChoice, parallel: bool | None, output: OutputFormat | None) -> Constraints:
@@ -115,11 +137,17 @@ def openai_constraints(choice: OpenAIToolChoice, parallel: bool | None, output: 
         calls = choice or "auto"
     elif choice.type == "allowed_tools":
         allowed = choice.allowed_tools or choice
-        calls, only = allowed.mode, tuple(str(tool.chosen) for tool in allowed.tools or ())
+        calls, only = allowed.mode, tuple(tool.chosen for tool in allowed.tools or () if tool.chosen is not None)
+        if not only and calls == "required":
+            raise RequestError("tool_choice requires a call, but allowed_tools names no tool that can be called")
+        calls = calls if only else "none"
     elif choice.chosen is not None:
         calls, only, parallel = "required", (choice.chosen,), False
     else:
-        raise RequestError("tool_choice must be auto, none, required, a function or allowed_tools")
+        raise RequestError(
+            f"tool_choice of the type {(choice.type or '')[:100]!r} is not supported: "
+            "it must be auto, none, required, a named tool or allowed_tools"
+        )
 
     schema, strict = None, False
     if output and output.type != "text":

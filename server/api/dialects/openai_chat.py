@@ -3,23 +3,37 @@
 import time
 import uuid
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 
-from hotzone.compression.conversation import ToolCall
-from hotzone.compression.openai_format import Json, WireConversation, write_call, write_message
+from hotzone.compression.conversation import Conversation, ToolCall
+from hotzone.compression.openai_format import (
+    EMPTY_IS_ABSENT,
+    Json,
+    Verbatim,
+    WireConversation,
+    WireFunction,
+    distinct_tools,
+    unsupported,
+    write_call,
+    write_message,
+)
+from hotzone.models.tokenizer import TokenBytes
 from hotzone.server.api.context import Server, ThisServer
 from hotzone.server.api.dialects.bodies import OpenAIBody, TextRoute
 from hotzone.server.api.dialects.chat_body import (
     ChatBody,
     OpenAIToolChoice,
     OutputFormat,
+    effort_variables,
     openai_constraints,
     respond,
 )
 from hotzone.server.api.streaming import Writer
+from hotzone.server.chat.prompt.template import Ending
 from hotzone.server.chat.reply.events import (
     Arguments,
     CallStarted,
@@ -33,10 +47,17 @@ from hotzone.server.chat.reply.events import (
 )
 from hotzone.server.chat.reply.parsing import message_of
 from hotzone.server.chat.types import ChatRequest
-from hotzone.server.engine.request import Logprob, Sampling
+from hotzone.server.engine.request import Logprob, RequestError, Sampling
 from hotzone.server.inspect.breakdown import Contents, breakdown
 
 router = APIRouter(route_class=TextRoute)
+
+
+_ONLY_TEXT = "the model writes only text"
+
+
+class OlderFunction(WireFunction, Verbatim):
+    """A tool as it was declared before there were other kinds."""
 
 
 class ChatCompletionBody(ChatBody, OpenAIBody, WireConversation):
@@ -47,21 +68,63 @@ class ChatCompletionBody(ChatBody, OpenAIBody, WireConversation):
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
+    functions: list[OlderFunction] | None = None
+    function_call: OpenAIToolChoice = None
+    audio: Annotated[Any, unsupported(_ONLY_TEXT)] = None
+    modalities: Annotated[Any, unsupported(_ONLY_TEXT, [], ["text"])] = None
+    # vLLM's own fields:
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    documents: Annotated[list[Json] | None, EMPTY_IS_ABSENT] = None
+    enable_thinking: bool | None = None
+    include_reasoning: bool | None = None
+    echo: Annotated[Any, unsupported("use /v1/completions")] = None
+    add_special_tokens: Annotated[Any, unsupported("the chat template writes them")] = None
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return bool(self.logprobs or self.top_logprobs)
+
+    @property
+    def uses_functions(self) -> bool:
+        """Whether the client knows only the older form of calls, in which a reply has one at most."""
+        return bool(self.functions and not self.tools)
+
+    def conversation(self) -> Conversation:
+        conversation = super().conversation()
+        older = ({"type": "function", "function": function.sent} for function in self.functions or ())
+        return replace(conversation, tools=distinct_tools([*conversation.tools, *older]))
+
+    def ignored(self) -> Iterator[str]:
+        yield from super().ignored()
+        yield from self.response_format.ignored("response_format") if self.response_format else ()
 
     def request(self, defaults: Sampling, owner: str | None) -> ChatRequest:
         sampling = self.sampling(
             defaults,
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
-            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            logprobs=(self.top_logprobs or 0) if self.wants_logprobs else None,
         )
+        parallel = False if self.uses_functions else self.parallel_tool_calls
+        variables = effort_variables(self.reasoning_effort) | {"documents": self.documents}
         return self.assemble(
             self.conversation(),
             owner=owner,
             sampling=sampling,
-            constraints=openai_constraints(self.tool_choice, self.parallel_tool_calls, self.response_format),
-            thinks=self.reasoning_effort != "none" if self.reasoning_effort else None,
+            constraints=openai_constraints(self.tool_choice or self.function_call, parallel, self.response_format),
+            variables=variables
+            if self.enable_thinking is None
+            else variables | {"enable_thinking": self.enable_thinking},
             tools=self.tools or (),
+            ending=self._ending(),
         )
+
+    def _ending(self) -> Ending:
+        if not self.continue_final_message:
+            return "closed" if self.add_generation_prompt is False else "reply"
+        if self.add_generation_prompt:
+            raise RequestError("continue_final_message and add_generation_prompt cannot both be true")
+        return "open"
 
 
 @router.post("/v1/chat/completions")
@@ -103,6 +166,14 @@ def _reasoning(text: str | None) -> Json:
     return {"reasoning_content": text, "reasoning": text} if text else {}
 
 
+def write_logprob(logprob: Logprob, token_bytes: TokenBytes) -> Json:
+    def entry(token: int, value: float) -> Json:
+        spelling = token_bytes[token]
+        return {"token": spelling.decode(errors="replace"), "logprob": value, "bytes": list(spelling)}
+
+    return entry(logprob.token, logprob.value) | {"top_logprobs": [entry(*other) for other in logprob.alternatives]}
+
+
 class _ChatWriter(Writer[Event]):
     def __init__(self, body: ChatCompletionBody, server: Server) -> None:
         super().__init__(body.n or 1)
@@ -121,9 +192,11 @@ class _ChatWriter(Writer[Event]):
             case Ended():
                 self.finishes[event.choice] = event.finish
             case Scored():
-                logprobs = [self._logprob(logprob) for logprob in event.logprobs]
+                logprobs = [write_logprob(logprob, self._token_bytes) for logprob in event.logprobs]
                 self._choices[event.choice].logprobs += logprobs
                 yield self._chunk(event.choice, {}, logprobs={"content": logprobs})
+            case Reasoning() if self._body.include_reasoning is False:
+                pass
             case _:
                 self._choices[event.choice].content.append(event)
                 yield self._chunk(event.choice, self._delta(event))
@@ -137,9 +210,14 @@ class _ChatWriter(Writer[Event]):
                 return _reasoning(event.text)
             case CallStarted():
                 choice.calls += 1
-                return {"tool_calls": [{"index": choice.calls - 1, **write_call(ToolCall(event.id, event.name, ""))}]}
+                return self._call_delta(choice, write_call(ToolCall(event.id, event.name, "")))
             case Arguments():
-                return {"tool_calls": [{"index": choice.calls - 1, "function": {"arguments": event.text}}]}
+                return self._call_delta(choice, {"function": {"arguments": event.text}})
+
+    def _call_delta(self, choice: _Choice, call: Json) -> Json:
+        if self._body.uses_functions:
+            return {"function_call": call["function"]}
+        return {"tool_calls": [{"index": choice.calls - 1, **call}]}
 
     def end(self) -> Iterator[Json]:
         chunks = [self._chunk(index, {}, finish_reason=self._reason(index)) for index in range(len(self._choices))]
@@ -158,7 +236,9 @@ class _ChatWriter(Writer[Event]):
             message = write_message(reply) | _reasoning(reply.reasoning)
             if reply.tool_calls and not reply.content:
                 message["content"] = None
-            logprobs = {"content": choice.logprobs} if self._body.logprobs else None
+            if reply.tool_calls and self._body.uses_functions:
+                message["function_call"] = message.pop("tool_calls")[0]["function"]
+            logprobs = {"content": choice.logprobs} if self._body.wants_logprobs else None
             choices.append(
                 {"index": index, "message": message, "logprobs": logprobs, "finish_reason": self._reason(index)}
             )
@@ -167,18 +247,9 @@ class _ChatWriter(Writer[Event]):
 
     def _reason(self, index: int) -> str:
         reason = self.finishes[index].reason
-        return "tool_calls" if reason == "stop" and self._choices[index].calls else reason
+        called = "function_call" if self._body.uses_functions else "tool_calls"
+        return called if reason == "stop" and self._choices[index].calls else reason
 
     def _chunk(self, index: int, delta: Json, logprobs: Json | None = None, finish_reason: str | None = None) -> Json:
         choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
         return {**self._head, "object": "chat.completion.chunk", "choices": [choice]}
-
-    def _logprob(self, logprob: Logprob) -> Json:
-        def entry(token: int, value: float) -> Json:
-            spelling = self._token_bytes[token]
-            return {"token": spelling.decode(errors="replace"), "logprob": value, "bytes": list(spelling)}
-
-        return {
-            **entry(logprob.token, logprob.value),
-            "top_logprobs": [entry(*other) for other in logprob.alternatives],
-        }

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
@@ -14,8 +15,11 @@ from hotzone.server.api.context import Server, ThisServer
 from hotzone.server.api.dialects.bodies import TextRoute
 from hotzone.server.api.dialects.chat_body import ToolChoice, respond
 from hotzone.server.api.dialects.content_blocks import BlockWriter, ContentBlock
-from hotzone.server.api.dialects.responses_request import DeclaredTool, ResponsesBody, declared_tools
+from hotzone.server.api.dialects.openai_chat import write_logprob
+from hotzone.server.api.dialects.responses_request import ResponsesBody
+from hotzone.server.api.dialects.responses_tools import ARGUMENTS_FIELD, DeclaredTool, write_arguments
 from hotzone.server.api.errors import Failure
+from hotzone.server.chat.reply.events import Event, Scored
 
 router = APIRouter(route_class=TextRoute)
 
@@ -25,13 +29,24 @@ async def responses(body: ResponsesBody, server: ThisServer) -> Response:
     return await respond(body, server, lambda turn: _ResponseWriter(body, server))
 
 
+@router.post("/v1/responses/input_tokens")
+async def input_tokens(body: ResponsesBody, server: ThisServer) -> Json:
+    turn = await server.chat.workers.run(lambda: body.prepare(server, read_only=True))
+    return {"object": "response.input_tokens", "input_tokens": len(turn.prompt.tokens)}
+
+
 class _ResponseWriter(BlockWriter):
     def __init__(self, body: ResponsesBody, server: Server) -> None:
         super().__init__()
         self._id = uuid.uuid4().hex
         self._control_tokens = server.chat.template.control_tokens
         self._numbers = count()
-        self._tools = {tool.function["name"]: tool for tool in declared_tools(body.tools or [])}
+        self._tools = {tool.function["name"]: tool for tool in body.declared()}
+        self._token_bytes = server.engine.token_bytes
+        self._unseen_tokens = {*self._control_tokens.ids.values(), *server.engine.info.end_tokens}
+        self._unplaced: list[Json] = []
+        """Log-probabilities arrive ahead of their text, which alone tells the block that they belong to."""
+        self._logprobs: defaultdict[int, list[Json]] = defaultdict(list)
         self._head = {
             "id": f"resp_{self._id}",
             "object": "response",
@@ -45,10 +60,17 @@ class _ResponseWriter(BlockWriter):
             "text": {"format": body.output_format.sent if body.output_format else {"type": "text"}},
             "store": False,
             "metadata": {},
+            "truncation": body.truncation or "disabled",
             "error": None,
             "incomplete_details": None,
-            **body.model_dump(include={"instructions", "temperature", "top_p", "max_output_tokens"}),
+            **body.model_dump(include={"instructions", "temperature", "top_p", "max_output_tokens", "top_logprobs"}),
         }
+
+    def feed(self, event: Event) -> Iterator[Json]:
+        if isinstance(event, Scored):
+            seen = (logprob for logprob in event.logprobs if logprob.token not in self._unseen_tokens)
+            self._unplaced += (write_logprob(logprob, self._token_bytes) for logprob in seen)
+        return super().feed(event)
 
     def start(self) -> Iterable[Json]:
         return [self._progress("created"), self._progress("in_progress")]
@@ -63,7 +85,12 @@ class _ResponseWriter(BlockWriter):
             yield self._about(block, "content_part.added", part=self._part(block))
 
     def extended(self, block: ContentBlock, text: str) -> Iterator[Json]:
-        if not self._is_custom(block):  # whose input is known only once its JSON is whole
+        logprobs, self._unplaced = self._unplaced, []
+        if block.kind == "text":
+            self._logprobs[block.index] += logprobs
+            yield self._about(block, "output_text.delta", delta=text, logprobs=logprobs)
+        # The input of any other kind of tool is known only once its JSON is whole.
+        elif block.kind == "reasoning" or self._tool(block).type == "function":
             yield self._about(block, f"{self._channel(block)}.delta", delta=text)
 
     def closed(self, block: ContentBlock) -> Iterator[Json]:
@@ -71,10 +98,11 @@ class _ResponseWriter(BlockWriter):
         if self._is_custom(block):
             yield self._about(block, f"{self._channel(block)}.delta", delta=item["input"])
             yield self._about(block, done, input=item["input"])
-        elif block.kind == "call":
+        elif item["type"] == "function_call":
             yield self._about(block, done, name=item["name"], arguments=block.text)
-        else:
-            yield self._about(block, done, text=block.text)
+        elif block.kind != "call":
+            scores = {"logprobs": self._logprobs[block.index]} if block.kind == "text" else {}
+            yield self._about(block, done, text=block.text, **scores)
             yield self._about(block, "content_part.done", part=self._part(block))
         yield self._event("output_item.done", output_index=block.index, item=item)
 
@@ -115,11 +143,13 @@ class _ResponseWriter(BlockWriter):
 
     def _about(self, block: ContentBlock, name: str, /, **fields: Any) -> Json:
         fields |= {} if block.kind == "call" else {"content_index": 0}
-        fields |= {"logprobs": []} if name.startswith("output_text") else {}
         return self._event(name, item_id=self._item_id(block), output_index=block.index, **fields)
 
     def _is_custom(self, block: ContentBlock) -> bool:
-        return block.kind == "call" and block.name in self._tools and self._tools[block.name].custom
+        return block.kind == "call" and self._tool(block).type == "custom"
+
+    def _tool(self, call: ContentBlock) -> DeclaredTool:
+        return self._tools.get(call.name) or DeclaredTool(call.name, None, "function", {})
 
     def _channel(self, block: ContentBlock) -> str:
         call = "custom_tool_call_input" if self._is_custom(block) else "function_call_arguments"
@@ -127,7 +157,7 @@ class _ResponseWriter(BlockWriter):
 
     def _part(self, block: ContentBlock) -> Json:
         return {"type": self._channel(block), "text": block.text} | (
-            {"annotations": []} if block.kind == "text" else {}
+            {"annotations": [], "logprobs": list(self._logprobs[block.index])} if block.kind == "text" else {}
         )
 
     def _item_id(self, block: ContentBlock) -> str:
@@ -141,9 +171,12 @@ class _ResponseWriter(BlockWriter):
             return item | {"type": "message", "role": "assistant", "content": [self._part(block)]}
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": [self._part(block)]}
-        tool = self._tools.get(block.name) or DeclaredTool(block.name, None, False, {})
+        tool = self._tool(block)
+        if tool.type in ARGUMENTS_FIELD:
+            arguments = write_arguments(tool.type, ToolCall("", "", block.text or "{}").values)
+            return item | {"type": f"{tool.type}_call", "call_id": block.id} | arguments
         item |= {"call_id": block.id, "name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
-        if tool.custom:
+        if tool.type == "custom":
             return item | {
                 "type": "custom_tool_call",
                 "input": str(ToolCall("", "", block.text).values.get("input", block.text)),

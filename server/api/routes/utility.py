@@ -14,6 +14,7 @@ from hotzone.models.tokenizer import encode_raw
 from hotzone.server.api.cache_state import cache_state
 from hotzone.server.api.context import Server, ThisServer
 from hotzone.server.api.dialects.bodies import Body, TextRoute
+from hotzone.server.api.dialects.media import as_text
 from hotzone.server.chat.prompt.limits import TokenLimit, refuse_too_large, refuse_too_much_text
 from hotzone.server.engine.request import RequestError
 
@@ -40,6 +41,7 @@ class TokenizeBody(Body):
         if self.messages is None:
             raise RequestError("give either prompt or messages")
         conversation = WireConversation.model_construct(messages=self.messages, tools=self.tools).conversation()
+        conversation = as_text(conversation)
         refuse_too_large(conversation, variables, control_tokens)
         rendered = template.render(conversation, variables, "reply" if self.add_generation_prompt else "closed")
         return control_tokens.encode(rendered, lambda text, first: limit.collect(control_tokens.pieces(text, first)))
