@@ -58,7 +58,7 @@ EMPTY_IS_ABSENT = BeforeValidator(lambda value: value or None)
 
 
 def unsupported(advice: str, *harmless: object) -> BeforeValidator:
-    """Refuses a field by name unless it is null or has a `harmless` value: by default, any that is empty, 0 or false."""
+    """Refuses a field by name unless it is null or has a `harmless` value: by default, empty, 0 or false."""
 
     def check(value: object) -> object:
         if value is not None and (value not in harmless if harmless else value):

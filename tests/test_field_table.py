@@ -112,7 +112,7 @@ VALUES = {
     "tool_choice[allowed_tools].allowed_tools.tools": [[{"function": {"name": name}}] for name in "xy"],
 }
 TEXT_FILE = {"file_data": "data:text/plain;base64,aGk="}
-NEEDS = {"file": {"file": TEXT_FILE}, "input_file": TEXT_FILE, "tool_search": {"execution": "client"}}
+NEEDS = {"file": {"file": TEXT_FILE}, "tool_search": {"execution": "client"}}
 NEEDS |= {"document": {"source": {"type": "text", "data": "hi"}}}
 
 
@@ -192,7 +192,8 @@ def required(kind):
 def least(kind, path):
     """An object with its type, and with as little else as makes sense."""
     names = [name for name in hints(kind) if name in required(kind) or name in ("type", "schema")]
-    return {name: samples(hints(kind)[name], f"{path}.{name}")[0] for name in names} | NEEDS.get(tag_of(kind), {})
+    needs = TEXT_FILE if "file_data" in hints(kind) else NEEDS.get(tag_of(kind), {})
+    return {name: samples(hints(kind)[name], f"{path}.{name}")[0] for name in names} | needs
 
 
 class Node(NamedTuple):
@@ -226,7 +227,7 @@ def nodes(route, fields, path, own, wrap: Callable):
 
             start, inner_row = least(member, inner), row_for(route, inner)
             if is_union:
-                yield Node(inner, [wrap(own), wrap_inner(start)], is_leaf=False)
+                yield Node(inner, [wrap(own | {name: []} if listed else own), wrap_inner(start)], is_leaf=False)
             if inner_row and inner_row[2] == "honoured":
                 yield from nodes(route, hints(member), inner, start, wrap_inner)
 
@@ -272,7 +273,9 @@ def behaves(node, handling, outcomes):
         case "note":
             return served == after and all("omitted: this model" in repr(outcome.request) for outcome in after)
         case "no effect":
-            return not before.error and all(outcome.request == before.request and not outcome.ignored for outcome in after)
+            return not before.error and all(
+                outcome.request == before.request and not outcome.ignored for outcome in after
+            )
         case "honoured" if node.path in LATER:
             return not any(outcome.ignored for outcome in after)
         case "honoured" if node.is_leaf and len(after) > 1 and node.requests[1] != node.requests[2]:

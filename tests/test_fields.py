@@ -43,7 +43,10 @@ def test_a_tool_result_may_hold_anything(steered, prompts):
     messages = [
         {"role": "user", "content": [IMAGE, {"type": "text", "text": "Look"}]},
         {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "read", "input": {}}]},
-        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": content, "is_error": True}]},
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "a", "content": content, "is_error": True}],
+        },
     ]
     steered.anthropic.messages.create(model="m", max_tokens=1, messages=messages)
     note = "[{} omitted: this model reads only text]".format
@@ -53,7 +56,8 @@ def test_a_tool_result_may_hold_anything(steered, prompts):
 
 
 @pytest.mark.parametrize(
-    ("data", "text"), [("naïve".encode(), "a.txt\nnaïve"), (b"%PDF-1.4", "[file omitted"), (b"\x89PNG", "[file omitted")]
+    ("data", "text"),
+    [("naïve".encode(), "a.txt\nnaïve"), (b"%PDF-1.4", "[file omitted"), (b"\x89PNG", "[file omitted")],
 )
 def test_a_file_is_passed_on_if_it_is_text(steered, prompts, data, text):
     file = {"filename": "a.txt", "file_data": f"data:text/plain;base64,{base64.b64encode(data).decode()}"}
@@ -172,7 +176,9 @@ def test_truncation_drops_the_oldest_turns_and_stays_cached(steered, quick_engin
     with pytest.raises(openai.BadRequestError, match="prompt is too long"):
         steered.openai.responses.create(input=items[:79], **request)
     replies = [steered.openai.responses.create(input=items[:n], truncation="auto", **request) for n in range(79, 99, 2)]
-    assert all("Be brief." in prompt and "message 0." not in prompt for prompt in prompts) and "message 96." in prompts[-1]
+    assert (
+        all("Be brief." in prompt and "message 0." not in prompt for prompt in prompts) and "message 96." in prompts[-1]
+    )
     assert sum(reply.usage.input_tokens_details.cached_tokens > 100 for reply in replies) >= 8
     count = steered.openai.responses.input_tokens.count(input=items[:97], instructions="Be brief.", truncation="auto")
     assert count.input_tokens == replies[-1].usage.input_tokens

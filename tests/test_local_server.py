@@ -90,7 +90,9 @@ def test_every_refusal_is_logged_and_counted(guarded, quick_engine, caplog, monk
     key = {"authorization": "Bearer key"}
 
     def counts():
-        samples = re.findall(r'hotzone_refusals_total{status="(\d+)"} (\S+)', guarded.http.get("/metrics", headers=key).text)
+        samples = re.findall(
+            r'hotzone_refusals_total{status="(\d+)"} (\S+)', guarded.http.get("/metrics", headers=key).text
+        )
         return Counter({int(status): float(count) for status, count in samples})
 
     before = counts()

@@ -4,7 +4,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import count
+from itertools import count, dropwhile
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -87,6 +87,8 @@ class _ResponseWriter(BlockWriter):
     def extended(self, block: ContentBlock, text: str) -> Iterator[Json]:
         logprobs, self._unplaced = self._unplaced, []
         if block.kind == "text":
+            if len(block.parts) == 1 and not text[:1].isspace():  # The space before a text is no part of it.
+                logprobs = list(dropwhile(lambda logprob: logprob["token"].isspace(), logprobs))
             self._logprobs[block.index] += logprobs
             yield self._about(block, "output_text.delta", delta=text, logprobs=logprobs)
         # The input of any other kind of tool is known only once its JSON is whole.

@@ -167,7 +167,7 @@ class OtherItem(Wire):
     def read(self, index: int) -> Message:
         if self.type in ("item_reference", "compaction_trigger"):
             raise ConversationError(
-                f"input[{index}] has the type {self.type!r}, which is not supported: this server stores and compacts nothing"
+                f"input[{index}] has the type {self.type!r}, which is not supported: send the whole input"
             )
         role: Role = "assistant" if self.type.endswith("_call") else "user"
         return Message(role, (MediaPart(self.type, f"input[{index}]"),), index=index)
