@@ -5,5 +5,6 @@
 - openai_completions: router
 - openai_responses: router
 - anthropic_messages: router
+- media: as_text
 - saved: read_request
 """
