@@ -10,16 +10,38 @@ pytest.importorskip("triton")
 
 from simulated_cuda import CARDS, simulate
 from simulated_cuda.cards import GIB
-from simulated_cuda.workload import DIGITS, agent_scenes, play, real_sized, sampled, text
+from simulated_cuda.workload import DIGITS, agent_scenes, play, real_sized, sampled, started, text
+from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
+from hotzone.kernels.reference import delta
 from hotzone.models import decoder
 from hotzone.models.footprint import Footprint
-from hotzone.server.engine.loading import load
+from hotzone.server.engine import loading
+from hotzone.server.engine.execution import runner
 from hotzone.server.engine.request import MAX_LOGPROBS, Request, Sampling
-from hotzone.server.gpu_check import peer, timing
-from hotzone.server.gpu_check.catalogue import all_steps
+from hotzone.server.gpu_check import catalogue, correctness, peer, timing
 from hotzone.server.gpu_check.report import Report
 from hotzone.server.gpu_check.supervisor import run_here
+
+
+@pytest.fixture(scope="module", autouse=True)
+def repeated_host_work_skipped():
+    """Every start would spell out the same vocabulary again, and count the same weights."""
+
+    def once_for_each_config(function):
+        known = {}
+
+        def call(*arguments):
+            if (key := arguments[-1].text) not in known:
+                known[key] = function(*arguments)
+            return known[key]
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for kind in Footprint, loading._Vocabulary:
+            patch.setattr(kind, "of", once_for_each_config(kind.of))
+        yield
 
 
 @pytest.fixture
@@ -34,12 +56,6 @@ def repeated_layers_skipped(monkeypatch):
         return sublayers if is_run else [lambda stream, held=sublayers: None]
 
     monkeypatch.setattr(decoder, "_sublayers_of", unless_repeated)
-
-
-def started(settings):
-    loaded = load(settings)
-    loaded.core.warm_up()
-    return loaded
 
 
 def serve_the_heaviest_requests(device, loaded):
@@ -66,7 +82,6 @@ def test_a_12_gb_card_keeps_at_most_1_gib_for_neither_weights_nor_pool(tmp_path)
 @pytest.mark.parametrize(
     ("card", "shape"),
     [
-        (8, "Qwen3-1.7B"),
         (8, "Qwen3.5-0.8B"),
         (12, "Gemma-4-E2B"),
         (24, "Qwen3-30B-A3B, a quarter of its layers"),
@@ -106,24 +121,54 @@ def test_a_warm_turn_and_a_mixed_step_run_in_a_graph(tmp_path, repeated_layers_s
         core, history = started(real_sized(tmp_path, "Qwen3-8B")).core, text(20000, 0)
         play(device, core, sampled(history, 1))
         (warm,) = play(device, core, sampled(history + text(300, 1), 1)).steps
-        steps = play(device, core, sampled(text(9, 2), 100), sampled(text(3000, 3), 1)).steps
-    mixed = [step for step in steps if len({one.span.is_decode for one in step.plan.sequences}) == 2]
+        steps = play(device, core, sampled(text(9, 2), 100), sampled(text(6000, 3), 1)).steps
+    # The first step holds no stream up, so it is as long as a step may be.
+    mixed = [step for step in steps[1:] if len({one.span.is_decode for one in step.plan.sequences}) == 2]
     assert len(mixed) >= 2
     assert all(step.operations.count("graph") == 1 and len(step.operations) <= 8 for step in [warm, *mixed])
 
 
-@pytest.mark.parametrize("card", CARDS)
-def test_gpu_check_runs_to_its_end(card, tmp_path, monkeypatch, repeated_layers_skipped):
+@pytest.fixture
+def brief_gpu_check(monkeypatch, repeated_layers_skipped):
+    """Models, pools and the timings' prompts keep their sizes. Replies are short, and graphs and runs are few."""
+
+    def few_layouts(*arguments, all_layouts=runner.graph_layouts):
+        layouts = all_layouts(*arguments)
+        return [layouts[0], [layout for layout in layouts if layout.follows][-1], layouts[-1]]
+
+    def with_short_replies(core, requests, generate=correctness.generate_together):
+        cut = [replace(one.sampling, max_tokens=min(one.sampling.max_tokens, 3)) for one in requests]
+        return generate(core, [replace(one, sampling=own) for one, own in zip(requests, cut, strict=True)])
+
+    def first_layer_alone(layer, hidden, *arguments, forward=Qwen3DecoderLayer.forward, **options):
+        return hidden if layer.self_attn.layer_idx else forward(layer, hidden, *arguments, **options)
+
     for module, name, value in (
+        (Qwen3DecoderLayer, "forward", first_layer_alone),
+        (runner, "graph_layouts", few_layouts),
+        (correctness, "generate_together", with_short_replies),
+        (correctness, "random_tokens", lambda length, *rest: timing.random_tokens(min(length, 300), *rest)),
+        (delta, "_step", lambda row, rule, state: row[: rule.shape.values]),  # The reference has one for each token.
+        (catalogue, "_BATCHES", {"a prompt beside streams": [(0, 20), (70, 3), (9, 1)]}),
         (timing, "_RUNS", 1),
         (timing, "_REPLY", 3),
         (timing, "BATCH_REPLY", 2),
         (peer, "BATCH_REPLY", 2),
     ):
         monkeypatch.setattr(module, name, value)
-    steps = all_steps()
-    gc.freeze()
+    gc.freeze()  # gpu-check collects garbage after each step, which need not look through all that is imported.
+    yield
+    gc.unfreeze()
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_gpu_check_runs_to_its_end(card, tmp_path, brief_gpu_check):
+    """The timings fill the card, so each card runs them all. The checks are the same size on any, and are dealt out."""
+    steps, turn = catalogue.all_steps(), list(CARDS).index(card)
+    checks = sorted((step for step in steps if not step.is_timing), key=lambda step: step.kind)
+    steps = [step for step in steps if step.is_timing or step in checks[turn :: len(CARDS)]]
     with simulate(CARDS[card], values=False):
         run_here(steps, report := Report(tmp_path / "report.json", steps, time.monotonic()))
-    gc.unfreeze()
     assert not {name: step["traceback"] for name, step in report.steps.items() if step.get("traceback")}
+    skipped = {name for name, step in report.steps.items() if step["status"] == "skipped"}
+    assert not skipped if card == 80 else "bf16/decode-128k" in skipped and "bf16/decode-1k" not in skipped

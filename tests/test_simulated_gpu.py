@@ -1,6 +1,7 @@
 """The whole engine on a simulated card with real values, and mistakes that the simulation has to catch."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -8,8 +9,9 @@ import torch
 pytest.importorskip("triton")
 
 from simulated_cuda import CARDS, TOY_CARD, Fault, simulate
-from simulated_cuda.workload import agent_scenes, play, push_off_the_device, real_sized, sampled, text, tiny
+from simulated_cuda.workload import agent_scenes, play, push_off_the_device, real_sized, sampled, started, text, tiny
 
+from hotzone.kernels.gpu import GpuKernels
 from hotzone.kernels.reference import Kernels
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.execution import budgets, graphs, pending_step, runner
@@ -35,10 +37,10 @@ def one_layer(tmp_path_factory):
     return replace(tiny(tmp_path_factory.mktemp("one_layer"), "qwen3", num_hidden_layers=1), token_budget=32)
 
 
-def started(settings):
-    core = load(settings).core
-    core.warm_up()
-    return core
+@pytest.fixture(scope="module")
+def machine(tmp_path_factory):
+    """Its starts share their choices of kernels, so that the interpreter tries each kernel only once."""
+    return partial(simulate, TOY_CARD, values=True, cache_home=tmp_path_factory.mktemp("cache_home"))
 
 
 def largest_error(settings, requests, outputs):
@@ -49,10 +51,10 @@ def largest_error(settings, requests, outputs):
 @pytest.mark.parametrize(
     ("family", "side_streams_first"), [("qwen3", False), ("gemma3_text", True), ("qwen3_5_moe_text", False)]
 )
-def test_an_agents_requests_agree_with_transformers(family, side_streams_first, tmp_path):
+def test_an_agents_requests_agree_with_transformers(family, side_streams_first, machine, tmp_path):
     settings = tiny(tmp_path, family)
-    with simulate(TOY_CARD, values=True, side_streams_first=side_streams_first) as device:
-        core = started(settings)
+    with machine(side_streams_first=side_streams_first) as device:
+        core = started(settings).core
         scenes = dict(agent_scenes(device, core, 70, logprobs=3))
     requests = [request for scene in scenes.values() for request in scene.requests]
     outputs = [output for scene in scenes.values() for output in scene.outputs]
@@ -76,11 +78,11 @@ def passed_over(verdicts):
     return any(isinstance(verdict, str) for verdict in verdicts.values())
 
 
-def test_an_engine_serves_from_its_own_thread_and_from_the_disk(one_layer, tmp_path):
+def test_an_engine_serves_from_its_own_thread_and_from_the_disk(one_layer, machine, tmp_path):
     settings, request = replace(one_layer, cache_dir=tmp_path / "cache"), sampled(text(70, 0), 3, logprobs=3)
     replies = []
     for _ in range(2):
-        with simulate(TOY_CARD, values=True, cache_home=tmp_path), Engine(settings) as engine:
+        with machine(), Engine(settings) as engine:
             replies.append(joined(engine.generate(request)))
     assert [reply.finish.reused_tokens >= 64 for reply in replies] == [False, True]
     assert largest_error(settings, [request] * 2, replies) < LIMIT
@@ -95,6 +97,8 @@ def upload_with_a_wait(patch):
 
 
 def leave_the_sampler_cold(patch):
+    """At a start whose kernels are known to be right, no trial compiles them either."""
+    patch.setattr(GpuKernels, "_check", lambda kernels, *trial: kernels._fused)
     patch.setattr(runner.ModelRunner, "try_draws", lambda runner, logits: None)
 
 
@@ -121,23 +125,17 @@ def test_a_planted_mistake_is_a_fault(plant, message, monkeypatch, tmp_path):
     settings = replace(real_sized(tmp_path, "Qwen3-8B", num_hidden_layers=1), host_cache_memory=0)
     plant(monkeypatch)
     with pytest.raises(Fault, match=message), simulate(CARDS[24], values=False) as device:
-        play(device, started(settings), sampled(text(5000, 0), 3, logprobs=1, presence_penalty=1))
+        play(device, started(settings).core, sampled(text(5000, 0), 3, logprobs=1, presence_penalty=1))
 
 
-def give_each_step_a_new_input_buffer(patch):
-    def upload(own, *arguments, upload=runner.ModelRunner._upload):
-        own._input = torch.zeros_like(own._input) if own._graphs else own._input
-        upload(own, *arguments)
-
-    patch.setattr(runner.ModelRunner, "_upload", upload)
-
-
-def skip_the_wait_for_loads(patch):
-    patch.setattr(CopyStream, "await_loads", lambda stream: None)
+def test_a_graph_whose_input_has_moved_is_a_fault(one_layer, machine):
+    with pytest.raises(Fault, match="failed on the device with IndexError"), machine() as device:
+        core = started(one_layer).core
+        core.runner._input = torch.zeros_like(core.runner._input)
+        play(device, core, sampled(text(3, 0), 1))
 
 
-@pytest.mark.parametrize("plant", [give_each_step_a_new_input_buffer, skip_the_wait_for_loads])
-def test_a_planted_mistake_gives_a_wrong_answer(plant, one_layer, monkeypatch):
+def test_a_missing_wait_between_streams_gives_a_wrong_answer(one_layer, machine, monkeypatch):
     def error_after_a_restore(seed):
         request = sampled(text(66, seed), 1, logprobs=3)
         play(device, core, request)
@@ -145,8 +143,8 @@ def test_a_planted_mistake_gives_a_wrong_answer(plant, one_layer, monkeypatch):
         play(device, core, sampled([1], 1))
         return largest_error(one_layer, [request], play(device, core, request).outputs)
 
-    with simulate(TOY_CARD, values=True) as device:
-        core = started(one_layer)
+    with machine() as device:
+        core = started(one_layer).core
         assert error_after_a_restore(0) < LIMIT
-        plant(monkeypatch)
+        monkeypatch.setattr(CopyStream, "await_loads", lambda stream: None)
         assert error_after_a_restore(1) > 100 * LIMIT

@@ -12,14 +12,13 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from hotzone.server.engine.loading import load
 from hotzone.server.engine.settings import EngineSettings
 from hotzone.server.gpu_check.shapes import SHAPES
 from hotzone.server.testing.oracle import Oracle
 from hotzone.server.testing.tiny_models import TINY_MODELS
 from simulated_cuda import CARDS, TOY_CARD, Device, simulate
 from simulated_cuda.cards import MIB
-from simulated_cuda.workload import Scene, agent_scenes, real_sized, tiny
+from simulated_cuda.workload import Scene, agent_scenes, real_sized, started, tiny
 
 
 def main() -> None:
@@ -44,8 +43,7 @@ def main() -> None:
 
 
 def run_with_values(device: Device, settings: EngineSettings) -> None:
-    core, oracle = load(settings).core, Oracle(settings.model)
-    core.warm_up()
+    core, oracle = started(settings).core, Oracle(settings.model)
     for name, scene in agent_scenes(device, core, 70, logprobs=3):
         show(name, scene)
         pairs = zip(scene.requests, scene.outputs, strict=True)
@@ -54,8 +52,7 @@ def run_with_values(device: Device, settings: EngineSettings) -> None:
 
 
 def run_with_sizes(device: Device, settings: EngineSettings) -> None:
-    core, runner, _ = load(settings)
-    core.warm_up()
+    core, runner, _ = started(settings)
     for name, scene in agent_scenes(device, core, 3000):
         show(name, scene)
     memory, pools = device.memory, sum(pool.nbytes for pool in runner.pools.values())

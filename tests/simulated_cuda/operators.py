@@ -122,9 +122,9 @@ class Operators(TorchDispatchMode):
         device.submit(func.overloadpacket.__name__, run, tensors if changed else tensors + outputs)
         return results
 
-    def _computes(self, inputs: list[Tensor], outputs: list[Tensor]) -> bool:
+    def _computes(self, inputs: list[Tensor], outputs: list[Tensor], *, always: bool = False) -> bool:
         """Without values, small tensors of integers are still computed, because they steer the program."""
-        if not self._device.values and (
+        if not (self._device.values or always) and (
             any(tensor.dtype not in _BOOKKEEPING for tensor in outputs)
             or any(tensor.numel() > _MOST_BOOKKEEPING for tensor in inputs + outputs)
         ):
@@ -156,7 +156,8 @@ class Operators(TorchDispatchMode):
             device.submit("copy_", None, [own, device.empty([own.numel()], [1], own.dtype)])
         is_async = non_blocking and is_pinned(host) and host.is_contiguous() and host.numel() == own.numel()
         run, touched = None, {}
-        if self._computes([source], [target]):
+        is_packet = is_upload and own.dtype is torch.uint8 and own.dim() == 1  # Several arrays, sent together.
+        if self._computes([source], [target], always=is_packet):
             run = partial(pointer_to(target).copy_, pointer_to(source))
             touched = {"uploads" if is_upload else "downloads": host} if is_async else {}
         elif not is_upload and not is_pinned(host):
@@ -201,7 +202,7 @@ def _written_arguments(func: OpOverload) -> list[tuple[int, str]]:
 
 def _result_forms(func: OpOverload, args: Any, kwargs: Any) -> Any:
     """From torch's meta device, which also raises for arguments that do not fit. It is slow, so it is asked once."""
-    key = func, _outline(args), *kwargs, _outline(kwargs.values())
+    key = func, _outline(args), *kwargs, _outline(kwargs.values()), torch.get_default_dtype()
     if (forms := _known_forms.get(key)) is None:
         args, kwargs = _mapped(_on_meta, (args, kwargs))
         if any(argument.name == "device" for argument in func._schema.arguments):

@@ -42,6 +42,7 @@ def simulate(
         stack.enter_context(patch.multiple(torch.cuda, **_card_functions(card)))
         stack.enter_context(patch.multiple(torch.cuda, **_memory_functions(device)))
         stack.enter_context(patch.multiple(torch.cuda, **_stream_functions(device)))
+        stack.enter_context(patch.object(torch.accelerator, "synchronize", torch.cuda.synchronize))
         stack.enter_context(patch.object(torch.version, "cuda", "13.0"))
         stack.enter_context(patch.object(torch, "Generator", _AnyGenerator))
         stack.enter_context(patch.object(torch.Tensor, "record_stream", _record_stream))
@@ -186,6 +187,8 @@ def _stream_functions(device: Device) -> dict[str, Any]:
         "CUDAGraph": of_device(Graph),
         "graph": graph,
         "graph_pool_handle": object,
+        "MemPool": lambda: SimpleNamespace(id=object()),
+        "use_mem_pool": _always(nullcontext()),
         "stream": lambda stream: stream or nullcontext(),
         "current_stream": lambda _=None: device.thread.stream,
         "default_stream": _always(device.default_stream),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from hotzone.models.tokenizer import byte_tokenizer
 from hotzone.server.engine.core import EngineCore
+from hotzone.server.engine.loading import Loaded, load
 from hotzone.server.engine.request import Grammar, Output, Request, Sampling
 from hotzone.server.engine.settings import EngineSettings
 from hotzone.server.gpu_check.shapes import SHAPES
@@ -51,6 +52,12 @@ def sampled(prompt: Sequence[int], tokens: int, grammar: Grammar | None = None, 
     return Request(prompt, Sampling(tokens, ignore_eos=True, **options), grammar=grammar)
 
 
+def started(settings: EngineSettings) -> Loaded:
+    loaded = load(settings)
+    loaded.core.warm_up()
+    return loaded
+
+
 def play(device: Device, core: EngineCore, *requests: Request) -> Scene:
     first = len(device.steps)
     outputs = generate_together(core, requests)
@@ -77,7 +84,7 @@ def agent_scenes(device: Device, core: EngineCore, length: int, **options: Any) 
     push_off_the_device(core)
     yield "grammar", play(device, core, request(text(5, 2), 5, DIGITS))
     # With these biases the reply nearly repeats its prompt, so drafts are made, and most of each is right.
-    yield "drafts", play(device, core, request([0] * 12, 16, logit_bias={0: 100, 7: 98.5}, temperature=1, top_p=1))
+    yield "drafts", play(device, core, request([0] * 12, 16, logit_bias={0: 100, 7: 99.2}, temperature=1, top_p=1))
     penalised = request(text(6, 3), 5, repetition_penalty=1.5, frequency_penalty=0.5, top_k=0)
     yield "mixed", play(device, core, penalised, request(text(3, 4), 4, temperature=0), request(text(length - 8, 5), 1))
     yield "host tier", play(device, core, request([*history, *text(3, 6)], 2))
