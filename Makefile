@@ -39,9 +39,14 @@ gpu-check: build/hotzone
 	PYTHONPATH=build$${PYTHONPATH:+:$$PYTHONPATH} $(or $(READY_PYTHON),$(BIN)/python) -m hotzone.server.gpu_check $(ARGS)
 
 # Looks for races and stray accesses in the GPU kernels. ttsem pins its own torch and Triton, and needs Python 3.12 or 3.13.
-sanitize: build/hotzone
-	test -x .venv-ttsem/bin/ttsem || ($(PYTHON) -m venv .venv-ttsem && .venv-ttsem/bin/pip install 'ttsem[triton]==0.1.0')
+sanitize: build/hotzone .venv-ttsem/bin/ttsem
 	PYTHONPATH=build .venv-ttsem/bin/python tests/sanitize_kernels.py
+
+TTSEM_PYTHON = $(firstword $(foreach python,$(PYTHON) python3.13 python3.12,\
+	$(shell $(python) -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 12), (3, 13)))' 2>/dev/null && echo $(python))))
+.venv-ttsem/bin/ttsem:
+	$(or $(TTSEM_PYTHON),$(error ttsem needs Python 3.12 or 3.13: run make sanitize PYTHON=/path/to/python3.13)) -m venv .venv-ttsem
+	.venv-ttsem/bin/pip install 'ttsem[triton]==0.1.0'
 
 # The four source folders under their import name, for tools that cannot follow setuptools' mapping.
 build/hotzone:
