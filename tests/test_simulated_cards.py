@@ -141,7 +141,8 @@ def brief_gpu_check(monkeypatch, repeated_layers_skipped):
         return generate(core, [replace(one, sampling=own) for one, own in zip(requests, cut, strict=True)])
 
     def first_layer_alone(layer, hidden, *arguments, forward=Qwen3DecoderLayer.forward, **options):
-        return hidden if layer.self_attn.layer_idx else forward(layer, hidden, *arguments, **options)
+        is_skipped = layer.self_attn.layer_idx and "cu_seq_lens_q" in options  # Another pass measures every layer.
+        return hidden if is_skipped else forward(layer, hidden, *arguments, **options)
 
     for module, name, value in (
         (Qwen3DecoderLayer, "forward", first_layer_alone),

@@ -48,9 +48,8 @@ def largest_error(settings, requests, outputs):
     return torch.cat([oracle.errors(request.prompt, output.logprobs) for request, output in pairs]).max().item()
 
 
-@pytest.mark.parametrize(
-    ("family", "side_streams_first"), [("qwen3", False), ("gemma3_text", True), ("qwen3_5_moe_text", False)]
-)
+# Between them, these families have full attention, windows, recurrent layers, dense networks and experts.
+@pytest.mark.parametrize(("family", "side_streams_first"), [("gemma3_text", True), ("qwen3_5_moe_text", False)])
 def test_an_agents_requests_agree_with_transformers(family, side_streams_first, machine, tmp_path):
     settings = tiny(tmp_path, family)
     with machine(side_streams_first=side_streams_first) as device:

@@ -83,8 +83,8 @@ def agent_scenes(device: Device, core: EngineCore, length: int, **options: Any) 
     yield "warm turn", play(device, core, request(history, 2))
     push_off_the_device(core)
     yield "grammar", play(device, core, request(text(5, 2), 5, DIGITS))
-    # With these biases the reply nearly repeats its prompt, so drafts are made, and most of each is right.
-    yield "drafts", play(device, core, request([0] * 12, 16, logit_bias={0: 100, 7: 99.2}, temperature=1, top_p=1))
+    # The reply repeats its prompt, so drafts are made. They are right until the penalty outweighs the bias.
+    yield "drafts", play(device, core, request([0] * 12, 16, logit_bias={0: 100, 7: 88}, frequency_penalty=2))
     penalised = request(text(6, 3), 5, repetition_penalty=1.5, frequency_penalty=0.5, top_k=0)
     yield "mixed", play(device, core, penalised, request(text(3, 4), 4, temperature=0), request(text(length - 8, 5), 1))
     yield "host tier", play(device, core, request([*history, *text(3, 6)], 2))
