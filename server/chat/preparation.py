@@ -9,8 +9,9 @@ from hotzone.compression.folds.catalogue import SMALL_GRANITE_FOLDS
 from hotzone.compression.modes import Mode
 from hotzone.compression.policy import Policy
 from hotzone.compression.session import Cache, SessionEngine, Size
-from hotzone.server.chat.prompt import echoes, limits, retrieval
+from hotzone.server.chat.prompt import dates, echoes, limits, retrieval
 from hotzone.server.chat.prompt.builder import PromptBuilder
+from hotzone.server.chat.prompt.pairing import in_order_of_calls
 from hotzone.server.chat.prompt.template import ChatTemplate
 from hotzone.server.chat.prompt.tools import as_first_seen
 from hotzone.server.chat.sessions import history
@@ -56,6 +57,9 @@ class Preparer:
         limits.refuse_too_large(conversation, request.template_variables, self._template.control_tokens)
         if context:
             limits.refuse_if_it_cannot_fit(conversation, mode, self._policy, context)
+        # A fold may refer to an earlier result, so compression has to see results in the order that the model will.
+        conversation = replace(conversation, messages=in_order_of_calls(conversation.messages))
+        request = replace(request, conversation=conversation)
         outline = Outline.of(conversation)
         if mode.elides and retrieval.RETRIEVE in outline.tools:
             raise RequestError(f"the tool name {retrieval.RETRIEVE} is reserved in the modes token and auto")
@@ -71,6 +75,7 @@ class Preparer:
             tools=tools,
             ours=echoes.find_echoes(conversation, outline.prefixes, records),
             context=context,
+            date=dates.beginning(outline, records) if self._template.writes_date else None,
         )
         # The tool is offered before anything is elided, because adding it later would break the cached prefix.
         # A conversation with neither tools nor their results has nothing to elide.
@@ -120,6 +125,8 @@ class Preparer:
         with turn.records.writing():
             turn.records.put_levels(levels, turn.plan.new_prefixes)
             history.remember(past, turn.previous, turn.records)
+            if turn.builder.date:
+                dates.remember(turn.outline, turn.builder.date, turn.records)
         return past
 
 

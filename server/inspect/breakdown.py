@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from hotzone.compression.conversation import Conversation, Message, ToolCall, with_calls
 from hotzone.models.control_tokens import unescape
 from hotzone.server.chat.prompt import echoes
-from hotzone.server.chat.prompt.adaptation import PROBE_TOOL
+from hotzone.server.chat.prompt.abilities import PROBE_TOOL
 from hotzone.server.chat.prompt.template import ChatTemplate
 from hotzone.server.chat.types import Turn
 

@@ -1,21 +1,17 @@
-"""Reshapes messages for templates that would refuse them, or drop them without a word.
+"""Reshapes messages for templates that would refuse them, drop them without a word, or not open the model's turn.
 
-What a template can do is found by rendering small conversations and looking for their words in the result.
+A message's shape depends only on what a request that ends with it would hold, so a prompt stays the start of the next.
 """
 
 import json
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import secrets
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from hotzone.compression.conversation import Tool, digest
-from hotzone.server.chat.reply import tool_formats
-from hotzone.server.engine.request import RequestError
-
-type Entry = dict[str, Any]
-"""A message as templates take it."""
-type Render = Callable[[list[Entry], Sequence[Tool]], str]
+from hotzone.server.chat.prompt.abilities import Abilities, Ending, Entry, Render, as_parts
+from hotzone.server.chat.prompt.pairing import NO_RESULT
 
 _TOOLS_PREAMBLE = (
     "You can call these tools:\n<tools>\n{tools}\n</tools>\n"
@@ -23,104 +19,136 @@ _TOOLS_PREAMBLE = (
 )
 _DOCUMENTS_PREAMBLE = "Use these documents in your answers:\n<documents>\n{documents}\n</documents>"
 _FILLER = "..."  # a turn that a template insists on
+_POSTSCRIPT = "postscript"  # the role of text that goes at the end of the message before it
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
-_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-PROBE_TOOL = {"type": "function", "function": {"name": "probe", "description": "ZQ0", "parameters": _PARAMETERS}}
-
-
-def _say(role: str, number: int) -> Entry:
-    return {"role": role, "content": f"ZQ{number}"}
-
-
-def _exchange(*ids: str) -> list[Entry]:
-    calls = [
-        {"id": id_, "type": "function", "function": {"name": "probe", "arguments": {"key": f"ZQ{2 + n}"}}}
-        for n, id_ in enumerate(ids)
-    ]
-    results = [_say("tool", 4 + n) | {"tool_call_id": id_} for n, id_ in enumerate(ids)]
-    return [_say("user", 1), {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+_SIGN = f"x{secrets.token_hex(12)}"
+"""It stands in a call's name for text that belongs before the call. No client can guess it."""
+_SIGNED = re.compile(rf"{_SIGN}(\d+)x")
 
 
 class Adapter:
-    def __init__(self, render: Render, *, takes_documents: bool) -> None:
-        self._takes_documents = takes_documents
+    """Renders messages, as `pairing.paired` leaves them, with a template that has these abilities."""
 
-        def shown(entries: list[Entry], tools: Sequence[Tool] = ()) -> str:
-            """The rendering, if it holds every message and call, in order."""
-            with suppress(RequestError):
-                text = render(entries, tools)
-                places = [text.find(word) for word in re.findall("ZQ[1-9]", json.dumps(entries))]
-                return text if min(places) >= 0 and places == sorted(places) else ""
-            return ""
+    def __init__(self, render: Render, can: Abilities) -> None:
+        self._render, self._can = render, can
+        self.call_format, self.after_reply = can.call_format, can.after_reply
+        self.places_text = can.calls and not can.text_before_calls
+        """Whether text beside calls goes into the prompt without passing through the template."""
 
-        user, tools = _say("user", 1), [PROBE_TOOL]
-        called = shown(_exchange("a" * 9), tools)
-        native = tool_formats.format_of(called[called.find("ZQ1") :]) if "ZQ0" in called else None
-        # SmolLM3's template lists the tools and says how to call them, but takes past calls only as text.
-        listing = shown([user], tools)
-        described = tool_formats.format_of(listing) if "ZQ0" in listing else None
-        self.call_format = native or tool_formats.GENERIC
-        self._writes_calls = bool(native)
-        self._lists_tools = bool(native) or isinstance(described, type(tool_formats.GENERIC))
-        self._any_id = not native or bool(shown(_exchange("call_0123456789"), tools))
-        self._parallel_calls = bool(native and shown(_exchange("a" * 9, "b" * 9), tools))
-        self._tool_role = bool(native or shown([user, _say("assistant", 2), _say("tool", 3)]))
-        self._user_after_tool = not native or bool(shown([*_exchange("a" * 9), _say("user", 9)], tools))
-        self._leading_system = bool(shown([_say("system", 1), _say("user", 2)]))
-        self._later_system = bool(shown([user, _say("assistant", 2), _say("system", 3), _say("user", 4)]))
-        self._repeated_roles = bool(
-            shown([user, _say("user", 2), _say("assistant", 3), _say("assistant", 4), _say("user", 5)])
-        )
-        self.after_reply = shown([user, _say("assistant", 2), _say("user", 3)]).partition("ZQ2")[2].partition("ZQ3")[0]
-        """What the template writes between a reply and the next user's words."""
-
-    def adapt(
-        self, entries: list[Entry], tools: Sequence[Tool], documents: Sequence[object] | None = None
-    ) -> tuple[list[Entry], Sequence[Tool]]:
-        entries = [self._with_calls_it_can_write(entry) for entry in entries]
-        if tools and not self._lists_tools:
-            listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    def render(self, entries: list[Entry], tools: Sequence[Tool], ending: Ending, variables: Mapping[str, Any]) -> str:
+        can, documents = self._can, variables.get("documents")
+        if tools and not can.lists_tools:
+            listed = _lines([tool["function"] for tool in tools])
             entries, tools = _with_preamble(entries, _TOOLS_PREAMBLE.format(tools=listed)), ()
-        if documents and isinstance(documents, list) and not self._takes_documents:
-            listed = "\n".join(json.dumps(document, ensure_ascii=False) for document in documents)
-            entries = _with_preamble(entries, _DOCUMENTS_PREAMBLE.format(documents=listed))
-        result: list[Entry] = []
-        for entry in entries:
-            self._append(result, entry)
-        return result, tools
+        if documents and isinstance(documents, list) and not can.lists_documents:
+            entries = _with_preamble(entries, _DOCUMENTS_PREAMBLE.format(documents=_lines(documents)))
+        if not can.any_tool:
+            tools = list(map(_spelt_out, tools))
 
-    def _with_calls_it_can_write(self, entry: Entry) -> Entry:
-        calls = entry.get("tool_calls", ())
-        if not self._any_id:
-            entry = entry | ({"tool_calls": [call | {"id": _short(call["id"])} for call in calls]} if calls else {})
-            entry |= {"tool_call_id": _short(entry.get("tool_call_id", ""))} if entry["role"] == "tool" else {}
-        if not calls or (self._writes_calls and (self._parallel_calls or len(calls) == 1)):
-            return entry
+        # The reply that is asked for has to fit in as well, so it is shaped with the rest and then left off.
+        coming = [{"role": "assistant", "content": _FILLER}] if ending == "reply" else []
+        continued = entries[-1:] if ending == "open" and "tool_calls" not in entries[-1] else []
+        pairs = zip(entries[: len(entries) - len(continued)], [*entries[1:], *coming, None], strict=False)
+        writable = [part for entry, following in pairs for part in self._writable(entry, following)]
+        shaped = list(self._without_runs(self._in_turn([*writable, *continued, *coming])))
+        del shaped[len(shaped) - len(coming) :]
+
+        texts: dict[str, str] = {}
+        if self.places_text:
+            shaped = [_signed(entry, texts) for entry in shaped]
+        shaped = list(map(as_parts, shaped)) if can.needs_parts else shaped
+        return self._with_texts(self._render(shaped, tools, ending, variables), texts)
+
+    def _writable(self, entry: Entry, following: Entry | None) -> Iterator[Entry]:
+        """The message in a form that the template can write, wherever it stands."""
+        can, role, calls = self._can, entry["role"], entry.get("tool_calls", ())
+        if not can.any_id:
+            calls = [call | {"id": _short(call["id"])} for call in calls]
+            entry = entry | ({"tool_calls": calls} if calls else {})
+            entry |= {"tool_call_id": _short(entry.get("tool_call_id", ""))} if role == "tool" else {}
+        if not calls:
+            thought = entry.get("reasoning_content")
+            is_writable = role in can.empty_roles or entry["content"].strip() or (thought and can.thought_alone)
+            yield entry if is_writable else entry | {"content": thought or _FILLER}
+        elif not can.calls or (len(calls) > 1 and not can.parallel_calls):
+            yield self._with_calls_as_text(entry)
+        else:
+            if can.call_format.bare and entry["content"].strip() and not can.text_before_calls:
+                # Such a call is only read at the start of a reply, so the model must not see one anywhere else.
+                yield {"role": role, "content": entry["content"]}
+                entry = entry | {"content": ""}
+            yield entry
+            if following and following["role"] != "tool" and not can.unanswered_calls:
+                yield from ({"role": "tool", "content": NO_RESULT, "tool_call_id": call["id"]} for call in calls)
+
+    def _with_calls_as_text(self, entry: Entry) -> Entry:
         key, layout = ("parameters", "{}") if self.call_format.bare else ("arguments", "<tool_call>\n{}\n</tool_call>")
-        objects = ({"name": call["function"]["name"], key: call["function"]["arguments"]} for call in calls)
+        functions = (call["function"] for call in entry["tool_calls"])
+        objects = ({"name": function["name"], key: function["arguments"]} for function in functions)
         lines = [entry["content"], *(layout.format(json.dumps(item, ensure_ascii=False)) for item in objects)]
-        return {name: value for name, value in entry.items() if name != "tool_calls"} | {
-            "content": "\n".join(filter(None, lines))
-        }
+        others = {name: value for name, value in entry.items() if name != "tool_calls"}
+        return others | {"content": "\n".join(filter(None, lines))}
 
-    def _append(self, result: list[Entry], entry: Entry) -> None:
-        role, last = entry["role"], result[-1]["role"] if result else None
-        if role == "tool" and not self._tool_role:
-            role, entry = "user", {"content": f"<tool_response>\n{entry['content']}\n</tool_response>"}
-        elif role == "system" and not (self._later_system or (self._leading_system and last in (None, "system"))):
-            role = "user"
-        entry = entry | {"role": role}
+    def _in_turn(self, entries: list[Entry]) -> Iterator[Entry]:
+        """Each message in a role that the template takes at its place, with any turn that has to come before it."""
+        can, last, at_start = self._can, {"role": ""}, True
+        for entry in entries:
+            role, follows = entry["role"], last["role"]
+            if role == "tool" and not (
+                follows == "tool" or "tool_calls" in last or (follows == "assistant" and can.stray_results)
+            ):
+                entry = {"role": "user", "content": f"<tool_response>\n{entry['content']}\n</tool_response>"}
+            elif role == "system" and not (can.leading_system if at_start else can.later_system):
+                # As a user's message it would make such a template write all the replies of this task anew.
+                entry = entry | {"role": _POSTSCRIPT if follows == "tool" and can.drops_thoughts else "user"}
 
-        if role == last and (
-            not self._later_system if role == "system" else role != "tool" and not self._repeated_roles
-        ):
-            result[-1] = _joined(result[-1], entry)
-            return
-        if role == "user" and last == "tool" and not self._user_after_tool:
-            result.append({"role": "assistant", "content": _FILLER})
-        elif role == "assistant" and last in (None, "system") and not self._repeated_roles:
-            result.append({"role": "user", "content": _FILLER})
-        result.append(entry)
+            # Qwen's templates do not count a result as a user's message, whatever its role.
+            if role in ("assistant", "tool") and at_start and not can.no_user:
+                yield {"role": "user", "content": _FILLER}
+            elif role == follows == "assistant" and not can.replies_in_a_row:
+                yield {"role": "user", "content": _FILLER}
+            elif entry["role"] in ("user", "system") and follows == "tool" and not can.user_after_result:
+                yield {"role": "assistant", "content": _FILLER}
+            yield entry
+            last = last if entry["role"] == _POSTSCRIPT else entry
+            at_start &= entry["role"] == "system"
+
+    def _without_runs(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+        """Joins the messages that the template would not take one after another."""
+        stands_alone = {"system": self._can.later_system, "user": self._can.users_in_a_row}
+        runs: list[list[Entry]] = []
+        for entry in entries:
+            role = entry["role"]
+            if role == _POSTSCRIPT or (runs and runs[-1][0]["role"] == role and not stands_alone.get(role, True)):
+                runs[-1].append(entry)
+            else:
+                runs.append([entry])
+        return (_joined(*run) for run in runs)
+
+    def _with_texts(self, rendered: str, texts: dict[str, str]) -> str:
+        """Puts each text that `_signed` took out in front of its calls, which is where a model writes it."""
+        pieces = _SIGNED.split(rendered) if texts else [rendered]  # text, number, text, ..., text
+        for index in range(1, len(pieces), 2):
+            before = pieces[index - 1]
+            # Gemma repeats a call's name in its result, where the text is not due again.
+            if text := texts.pop(pieces[index], ""):
+                place = before.rfind(self.call_format.opening)
+                pieces[index - 1] = before[:place] + text + before[place:] if place >= 0 else before + text
+        return "".join(pieces[::2])
+
+
+def _signed(entry: Entry, texts: dict[str, str]) -> Entry:
+    """Moves the text beside a message's calls into `texts`, and leaves a sign of it in the first call's name."""
+    if "tool_calls" not in entry or not entry["content"]:
+        return entry
+    number, (first, *others) = str(len(texts)), entry["tool_calls"]
+    texts[number] = entry["content"].strip()
+    function = first["function"] | {"name": f"{_SIGN}{number}x{first['function']['name']}"}
+    return entry | {"content": "", "tool_calls": [first | {"function": function}, *others]}
+
+
+def _lines(values: Sequence[object]) -> str:
+    return "\n".join(json.dumps(value, ensure_ascii=False) for value in values)
 
 
 def _with_preamble(entries: list[Entry], text: str) -> list[Entry]:
@@ -132,7 +160,18 @@ def _short(identifier: str) -> str:
     return identifier if _SHORT_ID.fullmatch(identifier) else digest(identifier).hex()[:9]
 
 
-def _joined(first: Entry, second: Entry) -> Entry:
-    calls = [*first.get("tool_calls", ()), *second.get("tool_calls", ())]
-    content = "\n\n".join(filter(None, (first["content"], second["content"])))
-    return second | first | {"content": content} | ({"tool_calls": calls} if calls else {})
+def _joined(first: Entry, *others: Entry) -> Entry:
+    if not others:
+        return first
+    return first | {"content": "\n\n".join(entry["content"] for entry in (first, *others) if entry["content"])}
+
+
+def _spelt_out(tool: Tool) -> Tool:
+    """The same definition, with the parts that JSON Schema lets it leave out or shorten."""
+    function = tool["function"]
+    parameters = function.get("parameters") or {"type": "object"}
+    properties = parameters.get("properties") or {}
+    if isinstance(properties, dict):
+        properties = {name: {} if schema is True else schema for name, schema in properties.items()}
+    parts = {"description": function.get("description") or "", "parameters": parameters | {"properties": properties}}
+    return tool | {"function": function | parts}

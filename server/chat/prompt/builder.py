@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -45,6 +46,8 @@ class PromptBuilder:
     """The echoed replies, by message index."""
     context: int | None
     """A prompt that is far longer than this is refused before it is tokenised whole."""
+    date: datetime | None = None
+    """When the conversation began, if the template writes the date."""
     _made: list[tuple[Conversation, Prompt]] = field(default_factory=list, init=False)
 
     def __call__(self, conversation: Conversation, *, limited: bool = True) -> Prompt:
@@ -59,7 +62,7 @@ class PromptBuilder:
         restored = echoes.restore(conversation, self.ours)
         hidden = tuple(message for one in rounds for message in (one.message, *one.results))
         rendered = self.template.render(
-            Conversation(restored.messages + hidden, self.tools), self.variables, self.ending, self.memos
+            Conversation(restored.messages + hidden, self.tools), self.variables, self.ending, self.memos, self.date
         )
         limit = TokenLimit(self.context if limited else None)
         history = [*(one for reply in self.ours.values() for one in reply), *rounds]

@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
-from hotzone.compression.conversation import Conversation, Message, with_calls
+from hotzone.compression.conversation import Conversation, Message
 from hotzone.models.control_tokens import ControlTokens, unescape
 from hotzone.server.chat.prompt.retrieval import RETRIEVE
 from hotzone.server.chat.sessions.outline import Generated
@@ -49,18 +49,7 @@ def restore(conversation: Conversation, ours: dict[int, tuple[Generated, ...]]) 
                 for call in one.message.tool_calls
             )
             messages += [replace(one.message, tool_calls=calls), *one.results]
-    mixed = any(rounds[-1].results for rounds in ours.values())
-    return replace(conversation, messages=tuple(_in_order_of_calls(messages) if mixed else messages))
-
-
-def _in_order_of_calls(messages: list[Message]) -> list[Message]:
-    """Most templates write no ids, so only its place says which call a result answers."""
-    places, caller = [], 0
-    for index, (message, call) in enumerate(with_calls(messages)):
-        caller = index if message.tool_calls else caller
-        is_ours = call and any(other.name == RETRIEVE for other in messages[caller].tool_calls)
-        places.append((caller, 1 + messages[caller].tool_calls.index(call)) if call and is_ours else (index, 0))
-    return [message for _, message in sorted(zip(places, messages, strict=True), key=lambda pair: pair[0])]
+    return replace(conversation, messages=tuple(messages))
 
 
 class Splicer:

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple
+from datetime import datetime
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateSyntaxError
 from transformers import PreTrainedTokenizerFast
@@ -13,7 +14,11 @@ from hotzone.compression.conversation import Conversation, Message, Tool, ToolCa
 from hotzone.compression.memos import Memos
 from hotzone.compression.pacing import checkpoint
 from hotzone.models.control_tokens import ControlTokens, unescape
-from hotzone.server.chat.prompt.adaptation import Adapter, Entry
+from hotzone.server.chat.prompt import dates
+from hotzone.server.chat.prompt.abilities import Ending as Ending
+from hotzone.server.chat.prompt.abilities import Entry, abilities_of
+from hotzone.server.chat.prompt.adaptation import Adapter
+from hotzone.server.chat.prompt.pairing import paired
 from hotzone.server.chat.prompt.efforts import Efforts, Variables
 from hotzone.server.chat.prompt.scans import with_early_exits
 from hotzone.server.engine.request import RequestError
@@ -21,12 +26,8 @@ from hotzone.server.engine.request import RequestError
 # Arguments of the renderer itself, and variables through which a client could spell the template's markers.
 _RESERVED = re.compile(
     r"messages|conversations?|tools|chat_template|tokenize\w*|return_\w+|self"
-    r"|add_generation_prompt|continue_final_message|\w+_token"
+    rf"|add_generation_prompt|continue_final_message|\w+_token|{dates.VARIABLE}"
 )
-
-
-type Ending = Literal["reply", "open", "closed"]
-"""Where a prompt stops: at the start of a reply, inside its last message, or after that."""
 
 
 class Thinking(NamedTuple):
@@ -60,10 +61,13 @@ class ChatTemplate:
         self.control_tokens = ControlTokens(tokenizer)
         self._special_tokens = tokenizer.special_tokens_map
         self.source: str = source or (tokenizer.get_chat_template(tools=[]) if tokenizer.chat_template else "")
-        self._program = checked_template(self.source, "the chat template")
+        self._program, self._date_formats = dates.without_clock(checked_template(self.source, "the chat template"))
+        self.writes_date = bool(self._date_formats)
         split_at = re.findall(r"""split\(\s*['"]([^'"]+)['"]""", self.source)
         self._parsed_markers = frozenset(split_at) & self.control_tokens.ids.keys()
-        self.adapter = Adapter(self._apply, takes_documents="ZQ0" in self._question({"documents": [{"text": "ZQ0"}]}))
+        abilities = abilities_of(self._apply)
+        self.adapter = Adapter(self._apply, abilities)
+        self._plain_adapter = Adapter(self._apply, abilities.plainest())
         self._efforts = Efforts(self.source, self._question)
         self.thinking = next((thinking for thinking in THINKING if thinking.closing in self.source), None)
 
@@ -73,8 +77,9 @@ class ChatTemplate:
         variables: Mapping[str, Any],
         ending: Ending = "reply",
         memos: Memos | None = None,
+        date: datetime | None = None,
     ) -> str:
-        """Escaped text, for `ControlTokens.encode`.
+        """Escaped text, for `ControlTokens.encode`. A template that writes today's date gets `date`.
 
         Two of the variables work with any template. `reasoning_effort` becomes the nearest effort that the template
         takes, and `documents`, a list of objects, go into the system message if the template has no place for them.
@@ -87,10 +92,19 @@ class ChatTemplate:
             raise RequestError(f"chat_template_kwargs may not set {reserved!r}")
         conversation.require_text()
         escape = self.control_tokens.escape_json
-        entries = [self._remembered(message, memos) for message in conversation.messages]
-        variables = escape(dict(self._efforts.translated(variables)))
-        messages, tools = self.adapter.adapt(entries, escape(conversation.tools), variables.get("documents"))
-        return self._apply(messages, tools, ending, variables)
+        entries = [self._remembered(message, memos) for message in paired(conversation.messages)]
+        tools, variables = escape(conversation.tools), escape(dict(self._efforts.translated(variables)))
+        variables = {**variables, **self._dates(date)}
+        try:
+            return self.adapter.render(entries, tools, ending, variables)
+        except RequestError:
+            # No probe finds every rule of every template, and a refusal would recur at each later turn.
+            with suppress(RequestError):
+                return self._plain_adapter.render(entries, tools, ending, variables)
+            raise
+
+    def _dates(self, date: datetime | None = None) -> Variables:
+        return {dates.VARIABLE: {form: (date or dates.now()).strftime(form) for form in self._date_formats}}
 
     def _question(self, variables: Variables) -> str:
         with suppress(RequestError):
@@ -109,7 +123,7 @@ class ChatTemplate:
                 add_generation_prompt=ending == "reply",
                 continue_final_message=ending == "open",
                 **self._special_tokens,
-                **variables,
+                **{**self._dates(), **variables},
             )
             return text
         except Exception as error:  # a template is a program, and can raise anything
@@ -140,7 +154,8 @@ class ChatTemplate:
         }
         present = self.control_tokens.escape_json({key: value for key, value in fields.items() if value is not None})
         escaped = {"role": message.role, "content": self.control_tokens.escape(message.content), **present}
-        if message.role == "assistant" and any(marker in message.content for marker in self._parsed_markers):
+        is_parsed = message.role == "assistant" and not (message.tool_calls and self.adapter.places_text)
+        if is_parsed and any(marker in message.content for marker in self._parsed_markers):
             escaped["content"] = self._spare_parsed_markers(message.content, escaped)
         return escaped
 

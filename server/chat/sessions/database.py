@@ -28,7 +28,7 @@ _MOST_EVICTED = 4
 _SECONDS_BETWEEN_STAMPS = 60
 
 # Every record has a row in `records`, and its values in the table for its type. These names are in users'
-# directories: a change needs a new file name and a migration.
+# directories: any change but a new table needs a new file name and a migration.
 _RECORD = "record INTEGER NOT NULL REFERENCES records ON DELETE CASCADE"
 _SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS records (
@@ -47,6 +47,7 @@ CREATE TABLE IF NOT EXISTS chunks ({_RECORD} PRIMARY KEY, parent INTEGER, data B
 CREATE TABLE IF NOT EXISTS levels ({_RECORD} PRIMARY KEY, chunk INTEGER, tail BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS tools ({_RECORD} PRIMARY KEY, definitions TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS links ({_RECORD} PRIMARY KEY, turns BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS dates ({_RECORD} PRIMARY KEY, began TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS turns (
     {_RECORD} PRIMARY KEY, messages_chunk INTEGER, messages_tail BLOB NOT NULL, levels_chunk INTEGER,
     levels_tail BLOB NOT NULL, tools_chunk INTEGER, tools_tail BLOB NOT NULL, replies TEXT NOT NULL,
@@ -60,7 +61,7 @@ CREATE TABLE IF NOT EXISTS replies (
 );
 """
 _EXPIRING = frozenset({"levels", "tools", "replies"})
-"""The other tables hold only hashes and the names of tools. They stay, so that a turn can be reported as expired."""
+"""The other tables hold only hashes, dates and tools' names. They stay, so that a turn can be reported as expired."""
 _IDS = "(SELECT value FROM json_each(?))"
 
 

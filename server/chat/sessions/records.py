@@ -6,6 +6,7 @@ import time
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from typing import Any, Literal
 
 from hotzone.compression.conversation import Message, Role, Tool, ToolCall
@@ -134,6 +135,13 @@ class Records:
 
     def put_links(self, kind: Link, name: bytes, turns: Iterable[bytes]) -> None:
         self._put("links", self._id(kind, name), [b"".join(turns)])
+
+    def date(self, name: bytes) -> datetime | None:
+        row = self._row("dates", self._id("date", name))
+        return datetime.fromisoformat(row[0]) if row else None
+
+    def put_date(self, name: bytes, began: datetime) -> None:
+        self._put("dates", self._id("date", name), [began.isoformat()])
 
     def turn(self, name: bytes) -> PastTurn | None:
         if not (row := self._row("turns", self._id("turn", name))):
