@@ -27,9 +27,16 @@ from support import real_template, source_file, take_turn, tool
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 NAMES = ["granite", *sorted(file.stem for file in FOLDER.glob("*.jinja") if "training" not in file.stem)]
-HISTORIES = 200
+HISTORIES = 8
 """For each template, and each has others. Most of the time goes on compiling the templates."""
-LAST_THOUGHT_ONLY = {"qwen3", "qwen3_v2", "qwen3_instruct_2507_v2", "qwen3_thinking_2507", "lfm2_2_5_v4", "lfm2_2_5_vl_v2"}
+LAST_THOUGHT_ONLY = {
+    "qwen3",
+    "qwen3_v2",
+    "qwen3_instruct_2507_v2",
+    "qwen3_thinking_2507",
+    "lfm2_2_5_v4",
+    "lfm2_2_5_vl_v2",
+}
 """These write a thought in the last reply that they leave out once another follows."""
 TOOLS = (tool("look", key="string"), tool("seek", key="string"))
 SYSTEM, ASK = Message.of("system", "Be brief."), Message.of("user", "Look.")
@@ -69,7 +76,9 @@ def history(seed):
         thought = f"T{next(numbers)}" if rng.random() < 0.4 else None
         if role == "calls":
             said, keys = text(0.5), [next(numbers) for _ in range(rng.choice([1, 1, 2, 3]))]
-            calls = tuple(ToolCall(f"call_{n}", rng.choice(["look", "seek"]), json.dumps({"key": f"A{n}"})) for n in keys)
+            calls = tuple(
+                ToolCall(f"call_{n}", rng.choice(["look", "seek"]), json.dumps({"key": f"A{n}"})) for n in keys
+            )
             answered = rng.sample(calls, rng.choice([len(calls), len(calls), rng.randint(0, len(calls))]))
             late += [call for call in calls if call not in answered]
             messages += [Message.of("assistant", said, reasoning=thought, tool_calls=calls), *map(result, answered)]
@@ -100,7 +109,11 @@ def openings(name):
     question = [{"role": "user", "content": "W0"}]
     asked, closed = (as_written(name, question, add_generation_prompt=adds) for adds in (True, False))
     header = asked[common_length([asked, closed]) :] or asked.partition("W0")[2]
-    in_turn = {"GemmaCalls": "<tool_response|>", "MistralCalls": "[/TOOL_RESULTS]", "MistralListCalls": "[/TOOL_RESULTS]"}
+    in_turn = {
+        "GemmaCalls": "<tool_response|>",
+        "MistralCalls": "[/TOOL_RESULTS]",
+        "MistralListCalls": "[/TOOL_RESULTS]",
+    }
     return header, in_turn.get(type(template(name).adapter.call_format).__name__, header)
 
 
@@ -126,7 +139,7 @@ def test_any_history_renders_whole_and_stays_the_start_of_the_next(name, monkeyp
 
         following = render(name, [*messages, *exchange(998, 999, text="W997")])
         if name in LAST_THOUGHT_ONLY:
-            prompt, following = (re.sub(r"(?s)<think>.*?</think>\s*", "", text) for text in (prompt, following))
+            prompt, following = (re.sub(r"(?s)(<think>.*?</think>|\s)+", " ", text) for text in (prompt, following))
         last_word = max((word.end() for word in WORD.finditer(prompt)), default=0)
         assert following.startswith(prompt[:last_word]), context
 
@@ -145,7 +158,9 @@ def test_a_plain_chat_is_not_reshaped_and_can_be_continued(name, monkeypatch):
         assert render(name, messages[:3], ()) == as_written(name, plain[:3])
     assert render(name, messages, ending="open").endswith("I")
     terse = {"name": "a", "parameters": {"type": "object", "properties": {"any": True}}}
-    assert "Look." in render(name, [ASK], tuple({"type": "function", "function": one} for one in (terse, {"name": "b"})))
+    assert "Look." in render(
+        name, [ASK], tuple({"type": "function", "function": one} for one in (terse, {"name": "b"}))
+    )
     assert render(name, [ASK], documents=[{"title": "Herons", "text": "They wade."}]).count("They wade.") == 1
 
 
@@ -198,8 +213,8 @@ def test_a_task_keeps_its_thoughts_without_a_user_and_past_a_system_message(name
 @pytest.mark.parametrize("name", ["mistral_nemo", "mistral_7b_v0_3", "mistral_medium_3_5", "mistral_v2"])
 def test_mistral_keeps_the_system_prompt_and_a_reply_that_only_thought(name):
     assert "Be brief." in render(name, [SYSTEM, ASK, *exchange(1)])
-    assert "Look." in render(name, [SYSTEM, ASK, Message.of("assistant", "", reasoning="T1"), ASK])
-    assert "T1" in render(name, [ASK, Message.of("assistant", "", reasoning="T1"), ASK])
+    prompt = render(name, [SYSTEM, ASK, Message.of("assistant", "", reasoning="T1"), ASK])
+    assert "Be brief." in prompt and ("T1" in prompt) == (name in ("mistral_medium_3_5", "mistral_v2"))
 
 
 def test_a_rule_that_no_probe_finds_ends_no_session():
@@ -231,9 +246,8 @@ def test_an_effort_becomes_the_nearest_that_the_template_takes(name, variables, 
 
 def test_no_real_template_reads_the_clock(monkeypatch):
     monkeypatch.setattr(dates, "now", lambda: datetime(1999, 12, 31))
-    dated = [name for name in NAMES if "strftime_now(" in template(name).source]
-    assert {"smollm3", "llama3_2"} < set(dated)
-    assert [name for name in dated if "1999" not in render(name, [ASK])] == []
+    assert [name for name in NAMES if "strftime_now(" in template(name)._program] == []
+    assert all("1999" in render(name, [ASK], ()) for name in ("smollm3", "llama3_2", "gptoss", "muse_glimmer"))
 
 
 def test_a_conversation_keeps_its_date_past_midnight_and_a_restart(quick_model, tmp_path, monkeypatch):

@@ -70,7 +70,9 @@ class Abilities:
     user_after_result: bool = False
 
     def plainest(self) -> "Abilities":
-        return Abilities(**{field.name: getattr(self, field.name) for field in fields(self) if field.default is MISSING})
+        return Abilities(
+            **{field.name: getattr(self, field.name) for field in fields(self) if field.default is MISSING}
+        )
 
 
 def as_parts(entry: Entry) -> Entry:

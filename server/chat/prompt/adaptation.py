@@ -103,9 +103,7 @@ class Adapter:
                 entry = entry | {"role": _POSTSCRIPT if follows == "tool" and can.drops_thoughts else "user"}
 
             # Qwen's templates do not count a result as a user's message, whatever its role.
-            if role in ("assistant", "tool") and at_start and not can.no_user:
-                yield {"role": "user", "content": _FILLER}
-            elif role == follows == "assistant" and not can.replies_in_a_row:
+            if (role in ("assistant", "tool") and at_start and not can.no_user) or (role == follows == "assistant" and not can.replies_in_a_row):
                 yield {"role": "user", "content": _FILLER}
             elif entry["role"] in ("user", "system") and follows == "tool" and not can.user_after_result:
                 yield {"role": "assistant", "content": _FILLER}

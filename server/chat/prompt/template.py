@@ -18,8 +18,8 @@ from hotzone.server.chat.prompt import dates
 from hotzone.server.chat.prompt.abilities import Ending as Ending
 from hotzone.server.chat.prompt.abilities import Entry, abilities_of
 from hotzone.server.chat.prompt.adaptation import Adapter
-from hotzone.server.chat.prompt.pairing import paired
 from hotzone.server.chat.prompt.efforts import Efforts, Variables
+from hotzone.server.chat.prompt.pairing import paired
 from hotzone.server.chat.prompt.scans import with_early_exits
 from hotzone.server.engine.request import RequestError
 
