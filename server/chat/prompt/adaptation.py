@@ -103,7 +103,8 @@ class Adapter:
                 entry = entry | {"role": _POSTSCRIPT if follows == "tool" and can.drops_thoughts else "user"}
 
             # Qwen's templates do not count a result as a user's message, whatever its role.
-            if (role in ("assistant", "tool") and at_start and not can.no_user) or (role == follows == "assistant" and not can.replies_in_a_row):
+            lacks_user = at_start and role in ("assistant", "tool") and not can.no_user
+            if lacks_user or (role == follows == "assistant" and not can.replies_in_a_row):
                 yield {"role": "user", "content": _FILLER}
             elif entry["role"] in ("user", "system") and follows == "tool" and not can.user_after_result:
                 yield {"role": "assistant", "content": _FILLER}

@@ -20,7 +20,7 @@ def without_clock(program: str) -> tuple[str, set[str]]:
 
 
 def beginning(outline: Outline, records: Records) -> datetime:
-    """Only a reply shows that a request goes on from an earlier one. The same question tomorrow gets tomorrow's date."""
+    """Only a reply shows that a request goes on from an earlier one, so a question asked anew gets today's date."""
     roles = [role for role in outline.roles if role != "system"]
     answered = [name for name, role in zip(_names(outline), roles, strict=False) if role == "assistant"]
     return next(filter(None, map(records.date, records.known("date", answered))), None) or now()
