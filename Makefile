@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: serve test lint bench clients pi-task gpu-check sanitize
+.PHONY: serve test lint bench clients agents pi-task gpu-check sanitize
 
 serve: $(VENV)/.runtime  ## make serve ARGS="Qwen/Qwen3-4B --port 8080"
 	$(BIN)/hotzone serve $(ARGS)
@@ -26,10 +26,13 @@ clients: $(VENV)/.dev
 	$(BIN)/python -c "from hotzone.models.loading.hub import locate; locate('HuggingFaceTB/SmolLM2-135M-Instruct', weights=True)"
 	HF_HUB_OFFLINE=1 unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/python benchmarks/clients.py $(ARGS)'
 
-# Runs pi from PATH on a small bug with nothing steered, in the same kind of namespace.
-pi-task: $(VENV)/.dev
+# Nothing is steered in these, and the namespace is of the same kind. `agents` runs all three clients, and `pi-task` has
+# pi mend small bugs.
+agents: SCRIPT = unsteered
+pi-task: SCRIPT = pi_task
+agents pi-task: $(VENV)/.dev
 	$(BIN)/python -c "from hotzone.models.loading.hub import locate; from hotzone.server.engine.settings import DEFAULT_MODEL; locate(DEFAULT_MODEL, weights=True)"
-	HF_HUB_OFFLINE=1 unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/python benchmarks/pi_task.py $(ARGS)'
+	HF_HUB_OFFLINE=1 unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/python benchmarks/$(SCRIPT).py $(ARGS)'
 
 # It takes $(VENV) or $(PYTHON) if either has the libraries, and then needs no network. Otherwise it installs them.
 READY_PYTHON = $(firstword $(foreach python,$(wildcard $(BIN)/python) $(PYTHON),\

@@ -5,7 +5,6 @@ of its config. Each client gets an empty home, and the settings that `hotzone co
 """
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from agents import Agent
 from steering import Steering, in_thread, widened
 
 from hotzone.models.loading.hub import locate
@@ -25,12 +25,7 @@ from hotzone.server.engine.settings import EngineSettings
 CONTEXT = 32768
 TASK = "Copy the word in the notes to the answer file."
 COMMANDS = ["ls", "cat notes.txt", "cp notes.txt answer.txt"]
-RUNS = {
-    "codex": (Client.CODEX, ["codex", "exec", "--skip-git-repo-check", "--sandbox", "danger-full-access"]),
-    "opencode": (Client.OPENCODE, ["opencode", "run"]),
-    "pi": (Client.PI, ["pi", "--print"]),
-    "pi-messages": (Client.PI, ["pi", "--print"]),
-}
+RUNS = {"codex": Client.CODEX, "opencode": Client.OPENCODE, "pi": Client.PI, "pi-messages": Client.PI}
 
 
 class Puppet:
@@ -66,7 +61,7 @@ class Puppet:
 
 
 def run(name: str, engine: Engine, scratch: Path, *, overflow: bool) -> bool:
-    client, command = RUNS[name]
+    client = RUNS[name]
     home, work, puppet = scratch / "home", scratch / "work", Puppet(engine, overflow)
     work.mkdir(parents=True)
     (work / "notes.txt").write_text("heron\n" + "".join(f"{n} {n**3}\n" for n in range(80 * overflow)))
@@ -78,24 +73,19 @@ def run(name: str, engine: Engine, scratch: Path, *, overflow: bool) -> bool:
         lambda done: puppet.reports.extend([done.report] * bool(done.turn.request.conversation.tools))
     )
     with Steering(engine, puppet.script), in_thread(chat) as url:
-        home.mkdir()
-        exports = ""
         # Codex ends a turn that gets the overflow error. It compacts by the usage and the window that it is told.
         told = 10400 if overflow and client is Client.CODEX else CONTEXT
-        for place, text in CLIENTS[client][1](Endpoint(url, "model", told, "none")).items():
-            if name == "pi-messages":
-                text = text.replace("openai-completions", "anthropic-messages").replace(f"{url}/v1", url)
-            if place.startswith("~/"):
-                (home / place[2:]).parent.mkdir(parents=True, exist_ok=True)
-                (home / place[2:]).write_text(text)
-            else:
-                exports = text + "\n"
-        env = {"PATH": os.environ["PATH"], "HOME": str(home), "OPENCODE_DISABLE_MODELS_FETCH": "1", "PI_OFFLINE": "1"}
-        shell = ["bash", "-c", exports + 'exec "$@"', "-", *command]
-        options = {"cwd": work, "env": env, "stdin": subprocess.DEVNULL, "capture_output": True, "timeout": 400}
-        done = subprocess.run([*shell, TASK], **options)
+        settings = CLIENTS[client][1](Endpoint(url, "model", told, "none", name))
+        if name == "pi-messages":
+            settings = {
+                place: text.replace("openai-completions", "anthropic-messages").replace(f"{url}/v1", url)
+                for place, text in settings.items()
+            }
+        agent = Agent(client, settings, home)
+        options = {"env": agent.environment, "stdin": subprocess.DEVNULL, "capture_output": True, "timeout": 400}
+        done = subprocess.run(agent.command(TASK), cwd=work, **options)
         if overflow and not puppet.summaries:  # some clients end the turn, and compact when the user goes on
-            done = subprocess.run([*shell, "--continue", "Go on."], **options)
+            done = subprocess.run(agent.command("Go on.", resume=True), cwd=work, **options)
 
     hot = sum(turn.hot_tokens for turn in puppet.reports[1:])
     kept = sum(min(turn.hot_tokens, turn.reused_tokens) for turn in puppet.reports[1:])

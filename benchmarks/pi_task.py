@@ -6,7 +6,6 @@ alone, and with its remedy.
 """
 
 import argparse
-import os
 import shutil
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from agents import Agent
 from steering import in_thread
 
 from hotzone.compression.modes import Mode
@@ -69,16 +69,13 @@ def attempt(chat: Chat, url: str, bug: Bug, task: str) -> bool:
     home, work = SCRATCH / "home", SCRATCH / "work"
     work.mkdir()
     (work / bug.file).write_text(bug.source)
-    for place, text in CLIENTS[Client.PI][1](Endpoint(url, "model", chat.engine.context, "none")).items():
-        (file := home / place.removeprefix("~/")).parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text)
+    agent = Agent(Client.PI, CLIENTS[Client.PI][1](Endpoint(url, "model", chat.engine.context, "none", "task")), home)
     turns: list[Finished] = []
     chat.clear()
     chat.observers[:] = [turns.append]
     options = {"cwd": work, "stdin": subprocess.DEVNULL, "capture_output": True, "timeout": arguments.seconds}
     with suppress(subprocess.TimeoutExpired):
-        environment = {"PATH": os.environ["PATH"], "HOME": str(home), "PI_OFFLINE": "1"}
-        subprocess.run(["pi", "--print", task.format(**bug._asdict())], env=environment, **options)
+        subprocess.run(agent.command(task.format(**bug._asdict())), env=agent.environment, **options)
     check = f"from {Path(bug.file).stem} import *; assert {bug.check}"
     mended = subprocess.run([sys.executable, "-B", "-c", check], **options).returncode == 0
     calls = " ".join(call.name for turn in turns for call in turn.reply.tool_calls)
