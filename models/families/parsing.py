@@ -33,7 +33,8 @@ _KINDS = {
 _DELTA_SIZES = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
 _SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 # For a model that states nothing. Drawn from the whole vocabulary, a long reply is sure to take some absurd token.
-_USUAL_SAMPLING = {"temperature": 0.8, "top_p": 0.95, "min_p": 0.05}
+# min_p cuts that tail without the sorting that top_p needs.
+_USUAL_SAMPLING = {"temperature": 0.8, "min_p": 0.05}
 
 
 def read_config(folder: Path) -> ModelConfig:
