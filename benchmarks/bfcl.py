@@ -67,7 +67,9 @@ def ask(client: httpx.Client, case: Case) -> dict[str, Any]:
     if not response.is_success:
         return {"error": response.text, "calls": []}
     choice = response.json()["choices"][0]
-    calls = [[call["function"]["name"], call["function"]["arguments"]] for call in choice["message"].get("tool_calls") or ()]
+    calls = [
+        [call["function"]["name"], call["function"]["arguments"]] for call in choice["message"].get("tool_calls") or ()
+    ]
     return {"calls": calls, "content": choice["message"].get("content"), "finish_reason": choice["finish_reason"]}
 
 
@@ -115,7 +117,10 @@ def main() -> None:
         print(f"{category}: {len(ids & ours)} of {len(ids)}")
     print(f"all: {len(ours)} of {len(sample)}")
     print("replies with arguments that do not parse:", sum(parsed(replies[case.id]) is None for case in sample))
-    print("replies with a call left as text:", sum("<tool_call>" in (replies[case.id].get("content") or "") for case in sample))
+    print(
+        "replies with a call left as text:",
+        sum("<tool_call>" in (replies[case.id].get("content") or "") for case in sample),
+    )
     print("requests that failed:", sum("error" in replies[case.id] for case in sample))
     if options.compare:
         other = json.loads(options.compare.read_text())

@@ -67,6 +67,12 @@ def quick_engine(quick_model):
         yield engine
 
 
+@pytest.fixture(scope="session")
+def chats(quick_engine):
+    """The quick engine under one of the real templates, by its name."""
+    return functools.cache(lambda name: Chat(quick_engine, real_template(name)))
+
+
 @pytest.fixture
 def say(quick_engine):
     """Makes the quick engine's next replies these texts, in tokens that a fresh tokenisation would not give."""

@@ -190,7 +190,8 @@ def test_a_real_model_fills_a_schema_a_forced_call_and_a_prefilled_reply(server)
     )
     assert server.openai.responses.parse(input=question, text_format=Capital, **options).output_parsed.city == "Paris"
 
-    tools = [{"name": "answer", "input_schema": Capital.model_json_schema() | {"additionalProperties": False}}]
+    schema = Capital.model_json_schema() | {"additionalProperties": False}
+    tools = [{"name": "answer", "input_schema": schema, "strict": True}]
     options = {"model": "m", "max_tokens": 60, "extra_body": {"temperature": 0}}
     forced = server.anthropic.messages.create(messages=question, tools=tools, tool_choice={"type": "any"}, **options)
     assert forced.content[0].input.keys() == {"city"}

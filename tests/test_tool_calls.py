@@ -1,6 +1,5 @@
 """Tool calls, reasoning and reply replay, under each family's real template."""
 
-import functools
 import json
 import random
 
@@ -15,10 +14,9 @@ from hotzone.server.chat.prompt.tools import functions_of
 from hotzone.server.chat.reply.events import Content
 from hotzone.server.chat.reply.parsing import ReplyParser, Syntax, message_of
 from hotzone.server.chat.reply.tool_formats.source import TOKEN_SIGN
-from hotzone.server.chat.service import Chat
 from hotzone.server.chat.types import ChatRequest, Constraints
 from hotzone.server.engine.request import RequestError, Sampling
-from support import agent_session, real_template, take_turn, tool
+from support import agent_session, take_turn, tool
 
 TOOLS = [tool("read", path="string", limit="integer"), tool("note", text="string", tags="array")]
 TEXT = 'a "b" {é}\n  12'
@@ -54,11 +52,6 @@ TURNS = {
 }
 ASK = [{"role": "user", "content": "Read it."}]
 THINK = {"enable_thinking": True}
-
-
-@pytest.fixture(scope="module")
-def chats(quick_engine):
-    return functools.cache(lambda name: Chat(quick_engine, real_template(name)))
 
 
 def reply_to(chat, messages, tools=TOOLS, *, sampling=None, **options):
@@ -173,9 +166,16 @@ def test_grammars_admit_each_familys_own_way_of_writing(chats, say, name, constr
         say(written + end)
     if constraints.several_calls:
         assert calls_of(reply_to(chats(name), ASK, constraints=constraints)[0]) == CALLS
-    else:
+    elif name == "mistral_nemo":  # A list has to be closed, so the grammar ends it.
         with pytest.raises(RuntimeError, match="grammar forbids"):
             reply_to(chats(name), ASK, constraints=constraints)
+    else:
+        reply, finish, _, _ = reply_to(chats(name), ASK, constraints=constraints)
+        assert (calls_of(reply), finish.reason, finish.stop_string) == (CALLS[:1], "stop", None)
+        turn = chats(name).prepare(
+            ChatRequest(read_conversation([*ASK, *echoed(reply)], TOOLS), template_variables=THINK)
+        )
+        assert "{é}" not in chats(name).engine.tokenizer.decode(list(turn.prompt.tokens))
 
 
 SCHEMA = {

@@ -318,6 +318,7 @@ class EngineCore:
                     choice=choice,
                     rules=self.settings.rules,
                     matcher=matcher.fork() if matcher else None,
+                    may_redraw=not self.settings.overlap,
                 )
                 for choice in range(request.sampling.n)
             ]

@@ -156,9 +156,8 @@ def _load(settings: EngineSettings, kernels: Kernels | None, recorder: GraphReco
         ttl=settings.cache_ttl,
     )
     cache = KVCache(managers, BLOCK_SIZE, identity, directory)
-    core = EngineCore(
-        runner, cache, core_settings, GrammarCompiler(vocabulary.pickled_tokenizer, config.vocabulary).compile
-    )
+    grammars = GrammarCompiler(vocabulary.pickled_tokenizer, vocabulary.spellings, ready.end_tokens)
+    core = EngineCore(runner, cache, core_settings, grammars.compile)
     return Loaded(core, runner, ready)
 
 

@@ -87,6 +87,23 @@ class Sampling:
         return self.temperature < 1e-5 or self.top_k == 1 or self.top_p == 0
 
 
+REPLY_START, CALL_END = "\x02", "\x03"
+"""For a trigger's patterns, these stand before the answer's first character and after a part that was matched."""
+
+
+class Trigger(NamedTuple):
+    """Where in a reply's text a grammar takes hold. It lets go as soon as it is matched, until the next such place."""
+
+    pattern: str
+    """The grammar starts where this ends. If it cannot take the text that has followed by then, it does not start."""
+    asides: tuple[tuple[str, str], ...] = ()
+    """Patterns for the start and the end of each kind of passage in which the trigger is off."""
+    starts_in_aside: bool = False
+    """Whether the reply starts in the first kind."""
+    spellings: tuple[tuple[int, bytes], ...] = ()
+    """As in the request."""
+
+
 class Grammar(NamedTuple):
     """What a reply has to match."""
 
@@ -94,6 +111,8 @@ class Grammar(NamedTuple):
     """In llguidance's dialect of Lark."""
     end_tokens: frozenset[int]
     """Any of these may follow once the grammar is complete."""
+    trigger: Trigger | None = None
+    """With one, the grammar is for parts of the reply, and any token that has a spelling is text to it."""
 
 
 class ThoughtBudget(NamedTuple):
@@ -170,9 +189,12 @@ class Output:
     prompt_logprobs: list[Logprob]
     """All of them, in a choice's first output."""
     finish: Finish | None
+    first_counts: Finish | None = None
+    """In a choice's first output, the counts as they stood then. They serve a caller that ends the choice itself."""
 
     @classmethod
     def joined(cls, outputs: Sequence["Output"]) -> "Output":
         tokens, logprobs = [t for one in outputs for t in one.tokens], [x for one in outputs for x in one.logprobs]
         text = "".join(one.text for one in outputs)
-        return cls(outputs[0].choice, tokens, text, logprobs, outputs[0].prompt_logprobs, outputs[-1].finish)
+        first = outputs[0]
+        return cls(first.choice, tokens, text, logprobs, first.prompt_logprobs, outputs[-1].finish, first.first_counts)

@@ -311,7 +311,7 @@ class _MessageWriter(BlockWriter):
         return failure.for_anthropic()
 
     def whole(self) -> Json:
-        content = [self._content(block) for block in self.blocks]
+        content = [self._content(block) for block in self.whole_blocks]
         return {**self._head, "content": content, **self._stop(), "usage": self._usage(), **self.extension}
 
     def _content(self, block: ContentBlock) -> Json:

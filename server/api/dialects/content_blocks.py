@@ -8,6 +8,7 @@ from typing import Any, Literal
 from hotzone.compression.openai_format import Json
 from hotzone.server.api.streaming import Writer
 from hotzone.server.chat.reply.events import Arguments, CallStarted, Ended, Event, Reasoning, Reported, Text
+from hotzone.server.chat.reply.parsing import is_whole
 
 
 @dataclass
@@ -31,6 +32,11 @@ class BlockWriter(Writer[Event]):
     def __init__(self) -> None:
         super().__init__()
         self.blocks: list[ContentBlock] = []
+
+    @property
+    def whole_blocks(self) -> list[ContentBlock]:
+        """Without a call that a limit cut off."""
+        return [block for block in self.blocks if block.kind != "call" or is_whole(block.text)]
 
     @abstractmethod
     def opened(self, block: ContentBlock) -> Iterator[Json]: ...

@@ -232,7 +232,7 @@ class _ChatWriter(Writer[Event]):
     def whole(self) -> Json:
         choices = []
         for index, choice in enumerate(self._choices):
-            reply = message_of(choice.content)
+            reply = message_of(choice.content, whole_calls=True)
             message = write_message(reply) | _reasoning(reply.reasoning)
             if reply.tool_calls and not reply.content:
                 message["content"] = None

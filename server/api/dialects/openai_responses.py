@@ -122,7 +122,7 @@ class _ResponseWriter(BlockWriter):
             **self._head,
             "status": "incomplete" if cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "output": [self._item(block) for block in self.blocks],
+            "output": [self._item(block) for block in self.whole_blocks],
             "usage": {
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": usage.reused_tokens, "cache_write_tokens": 0},

@@ -1,6 +1,6 @@
 """From generated tokens to events.
 
 - generation: RequestBuilder, Reply
-- parsing: ReplyParser, message_of
+- parsing: ReplyParser, message_of, is_whole
 - events: Event
 """

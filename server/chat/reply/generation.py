@@ -1,6 +1,7 @@
 """One choice of a turn: generate, parse, answer the model's retrievals, and go on."""
 
 import secrets
+import time
 from array import array
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -18,13 +19,13 @@ from hotzone.server.chat.prompt.tools import functions_of
 from hotzone.server.chat.reply.budget import thought_budget
 from hotzone.server.chat.reply.events import Arguments, CallStarted, Content, Ended, Event, Scored, Text
 from hotzone.server.chat.reply.grammar import Grammars
-from hotzone.server.chat.reply.parsing import ReplyParser, Syntax, message_of
+from hotzone.server.chat.reply.parsing import Halt, ReplyParser, Syntax, message_of
 from hotzone.server.chat.reply.tool_formats.source import TOKEN_SIGN
 from hotzone.server.chat.sessions.outline import Generated
 from hotzone.server.chat.types import Turn
 from hotzone.server.chat.workers import Workers
 from hotzone.server.engine.engine import Engine
-from hotzone.server.engine.request import Finish, Request, RequestError
+from hotzone.server.engine.request import Finish, Grammar, Output, Request, RequestError
 
 
 class RequestBuilder:
@@ -37,7 +38,7 @@ class RequestBuilder:
         self.end_tokens = engine.info.end_tokens | {
             ids[name] for name in (closing and closing[0], form.end_of_turn) if name in ids
         }
-        self._grammars = Grammars(template.control_tokens, self.end_tokens)
+        self._grammars = Grammars(template.control_tokens, engine.token_bytes, self.end_tokens)
 
     def request(self, turn: Turn, prompt: Prompt, *, may_retrieve: bool = True) -> tuple[Request, Syntax]:
         """Raises RequestError if the constraints cannot be met."""
@@ -59,29 +60,34 @@ class RequestBuilder:
         form, thinking = self.template.adapter.call_format, self.template.thinking
         ending = prompt.rendered[-40:].rstrip()
         in_thought = bool(thinking and ending.endswith(thinking.opening + thinking.label))
-        if thinking and (turn.request.ending == "open" or ending.endswith(thinking.closing)) and not in_thought:
-            thinking = None
-        syntax = Syntax(ids, thinking, in_thought, form if functions else None, functions)
-
-        grammar = None
-        restricted = len(callable_) < len(functions) or any(function.strict for function in callable_)
-        if (
-            constraints.shapes_answer
-            or constraints.calls == "required"
-            or restricted
-            or (functions and not constraints.several_calls)
-        ):
-            grammar = self._grammars.for_reply(syntax, callable_, constraints)
+        may_think = in_thought or not (
+            turn.request.ending == "open" or (thinking and ending.endswith(thinking.closing))
+        )
+        allowed = {function.name: function for function in callable_}
+        syntax = Syntax(ids, thinking, in_thought, form if functions else None, allowed, constraints.several_calls)
         visible = [*(thinking[:2] if thinking else ()), *((form.opening, *form.markers) if functions else ())]
         spellings = {ids[marker]: (TOKEN_SIGN + marker).encode() for marker in visible if marker in ids}
+
+        is_whole_reply = (
+            constraints.shapes_answer
+            or constraints.calls == "required"
+            or len(callable_) < len(functions)
+            or any(function.strict for function in callable_)
+            or bool(functions and form.is_list and not constraints.several_calls)
+        )
+        grammar: Grammar | None
+        if is_whole_reply:
+            grammar = self._grammars.for_reply(syntax, constraints, may_think=may_think)
+        else:
+            grammar = self._grammars.for_calls(syntax, form, spellings) if functions else None
         marked = turn.request.lifetimes.items()
         lifetimes = {
             seconds: turn.builder.tokens_through(turn.plan.compressed.conversation, count) for seconds, count in marked
         }
-        stops = [*sampling.stop_token_ids, *(() if sampling.ignore_eos and not grammar else self.end_tokens)]
+        stops = [*sampling.stop_token_ids, *(() if sampling.ignore_eos and not is_whole_reply else self.end_tokens)]
         request = Request(
             prompt.tokens,
-            replace(sampling, n=1, stop_token_ids=stops),
+            replace(sampling, n=1, stop=(), stop_token_ids=stops),
             turn.request.scope,
             grammar=grammar,
             spellings=spellings,
@@ -147,14 +153,20 @@ class Reply:
         limit = None if sampling.max_tokens is None else sampling.max_tokens - spent
         request = replace(request, sampling=replace(sampling, seed=seed, max_tokens=limit), group=self._first[0].group)
 
-        parser, parsed, tokens, texts, hiding = ReplyParser(syntax, self._choice), [], [], [], False
-        needs_break = any(isinstance(event, Text) for event in self._shown)
-        async with aclosing(self._requests.engine.stream(request)) as outputs:
-            async for output in outputs:
-                tokens += output.tokens
-                texts.append(output.text)
-                yield Scored(self._choice, output.logprobs) if output.logprobs else None
-                for event in parser.feed(output.text, last=bool(output.finish)):
+        parser = ReplyParser(syntax, self._choice, self._turn.request.sampling.stop)
+        parsed: list[Content] = []
+        outputs: list[Output] = []
+        first_at, hiding, needs_break = 0.0, False, any(isinstance(event, Text) for event in self._shown)
+        async with aclosing(self._requests.engine.stream(request)) as stream:
+            async for output in stream:
+                first_at = first_at if outputs else time.monotonic()
+                outputs.append(output)
+                is_cut = bool(output.finish and output.finish.reason == "length")
+                events = parser.feed(output.text, last=bool(output.finish), cut=is_cut)
+                if parser.halt:
+                    outputs = self._until_halt(request, outputs, parser.halt, seconds=time.monotonic() - first_at)
+                yield Scored(self._choice, outputs[-1].logprobs) if outputs[-1].logprobs else None
+                for event in events:
                     parsed.append(event)
                     hiding = self._is_hidden(event.name) if isinstance(event, CallStarted) else hiding
                     if hiding and isinstance(event, CallStarted | Arguments):
@@ -163,23 +175,52 @@ class Reply:
                         event, needs_break = replace(event, text="\n\n" + event.text), False
                     self._shown.append(event)
                     yield event
-                self.finishes += filter(None, [output.finish])
-        delivered, tail = self._delivered(request, tokens, "".join(texts))
+                if parser.halt:
+                    break
+        whole = Output.joined(outputs)
+        assert whole.finish
+        # Whatever ended a reply in mid-call, no client should take it for a call to run.
+        self.finishes.append(replace(whole.finish, reason="length") if parser.in_call else whole.finish)
+        if parser.halt:
+            delivered, tail = self._split(request, whole.tokens, _text(whole)[: parser.halt.delivered])
+        else:
+            delivered, tail = whole.tokens[:-1] if whole.finish.reason == "stop" else whole.tokens, ""
         digest, text = text_digest(prompt.rendered), self._requests.engine.token_bytes.spell(delivered) + tail
         self.rounds.append(
             Generated(message_of(parsed), len(prompt.rendered), digest, array("I", delivered), tail, text)
         )
 
-    def _delivered(self, request: Request, tokens: list[int], text: str) -> tuple[list[int], str]:
-        finish, spellings = self.finishes[-1], self._requests.engine.token_bytes
-        if finish.stop_string is None:
-            return tokens[:-1] if finish.reason == "stop" else tokens, ""
-        data = text.encode()
-        sizes = (len(request.spellings.get(t) or spellings.as_text(t)) for t in tokens)
+    def _until_halt(self, request: Request, outputs: list[Output], halt: Halt, *, seconds: float) -> list[Output]:
+        """The outputs as if the engine had stopped there, however many tokens it sent at once.
+
+        `seconds` have passed since the first.
+        """
+        whole, last = Output.joined(outputs), outputs[-1]
+        tokens, tail = self._split(request, whole.tokens, _text(whole)[: halt.delivered + len(halt.stop_string or "")])
+        count = min(len(whole.tokens), len(tokens) + bool(tail))
+        assert whole.first_counts
+        elapsed = whole.first_counts.total_seconds + seconds
+        finish = replace(
+            whole.first_counts,
+            reason="stop",
+            stop_string=halt.stop_string,
+            generated_tokens=count,
+            total_seconds=elapsed,
+        )
+        logprobs = last.logprobs[: max(0, count - len(whole.tokens) + len(last.tokens))]
+        return [*outputs[:-1], replace(last, logprobs=logprobs, finish=finish)]
+
+    def _split(self, request: Request, tokens: list[int], text: str) -> tuple[list[int], str]:
+        """The start of a reply's text, as the tokens that lie wholly within it and the characters after those."""
+        data, spellings = text.encode(), self._requests.engine.token_bytes
+        sizes = (len(spellings[t] if t in request.spellings else spellings.as_text(t)) for t in tokens)
         ends = list(takewhile(len(data).__ge__, accumulate(sizes)))
         while ends and data[ends[-1] : ends[-1] + 1] and data[ends[-1]] & 0xC0 == 0x80:  # in mid-character
             ends.pop()
-        return tokens[: len(ends)], data[ends[-1] if ends else 0 :].decode().replace(TOKEN_SIGN, "")
+        # The end token has no text either, and must not be taken along.
+        while ends and tokens[len(ends) - 1] in request.sampling.stop_token_ids:
+            ends.pop()
+        return tokens[: len(ends)], data[ends[-1] if ends else 0 :].decode(errors="ignore")
 
     def _answer(self, calls: list[ToolCall]) -> None:
         turn, finish, control_tokens = self._turn, self.finishes[-1], self._requests.template.control_tokens
@@ -194,3 +235,7 @@ class Reply:
     def _next_round(self) -> tuple[Prompt, tuple[Request, Syntax]]:
         prompt = self._turn.builder.after(self._turn.plan.compressed.conversation, self.rounds)
         return prompt, self._requests.request(self._turn, prompt, may_retrieve=len(self.rounds) < MAX_EXCHANGES)
+
+
+def _text(output: Output) -> str:
+    return output.text.replace(TOKEN_SIGN, "")

@@ -1,31 +1,57 @@
-"""Structured output: the grammar for a whole reply. The engine enforces it."""
+"""The grammars that the engine holds a reply to: for its calls alone, or for the whole of it."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 
 from llguidance import LLMatcher
 
 from hotzone.models.control_tokens import ControlTokens
-from hotzone.server.chat.reply.parsing import Syntax
-from hotzone.server.chat.reply.tool_formats.base import Function
+from hotzone.models.tokenizer import TokenBytes
+from hotzone.server.chat.reply.parsing import Syntax, thought_start
+from hotzone.server.chat.reply.tool_formats.base import LINE_START, CallFormat, Function
 from hotzone.server.chat.reply.tool_formats.lark import ANY_TEXT, GAP, Lark, one_of
+from hotzone.server.chat.reply.tool_formats.source import TOKEN_SIGN
 from hotzone.server.chat.types import Constraints
 from hotzone.server.engine.output.grammar import unenforceable
-from hotzone.server.engine.request import Grammar, RequestError
+from hotzone.server.engine.request import Grammar, RequestError, Trigger
 
 MAX_SCHEMA_CHARACTERS = 500_000
+_FENCE = f"{LINE_START} {{0,3}}```"
 
 
 class Grammars:
-    def __init__(self, control_tokens: ControlTokens, end_tokens: frozenset[int]) -> None:
+    def __init__(self, control_tokens: ControlTokens, token_bytes: TokenBytes, end_tokens: frozenset[int]) -> None:
         self._control_tokens, self._end_tokens = control_tokens, end_tokens
+        self._special = {
+            marker: token for marker, token in control_tokens.ids.items() if not token_bytes.as_text(token)
+        }
 
-    def for_reply(self, syntax: Syntax, functions: Sequence[Function], constraints: Constraints) -> Grammar:
-        """Reasoning, then calls to `functions` or else an answer: JSON if there is a schema, or any text."""
-        if (
-            len(json.dumps([constraints.schema, *(function.parameters for function in functions)]))
-            > MAX_SCHEMA_CHARACTERS
-        ):
+    def for_calls(self, syntax: Syntax, form: CallFormat, spellings: Mapping[int, bytes]) -> Grammar:
+        """It holds each call that the model opens, and leaves alone text, reasoning and calls that are shown as code.
+
+        No schema goes into it, so it is quick to compile, and no schema can fail it.
+        """
+
+        def spelt(marker: str) -> str:
+            return TOKEN_SIGN * (marker in syntax.token_markers) + marker
+
+        asides = [(_FENCE, _FENCE)]
+        if thinking := syntax.thinking:
+            opening = f"(?<!`){re.escape(spelt(thinking.opening))}(?={thought_start(thinking)})"
+            asides.insert(0, (opening, re.escape(spelt(thinking.closing))))
+        pattern = f"(?<!`)(?:{form.trigger(spelt)})"
+        trigger = Trigger(pattern, tuple(asides), syntax.starts_in_thought, tuple(spellings.items()))
+        # The token that ends a call may go on into the text after it.
+        lark = Lark(self._special)
+        start = f"{form.preamble(lark)} {form.loose_call(lark, list(syntax.functions))} {ANY_TEXT}"
+        return Grammar(lark.source(start), frozenset(), trigger)
+
+    def for_reply(self, syntax: Syntax, constraints: Constraints, *, may_think: bool) -> Grammar:
+        """Reasoning, then calls or else an answer: JSON if there is a schema, or any text."""
+        functions = list(syntax.functions.values())
+        strict = [function for function in functions if function.strict]
+        if len(json.dumps([constraints.schema, *(function.parameters for function in strict)])) > MAX_SCHEMA_CHARACTERS:
             raise RequestError(f"schemas to enforce may take {MAX_SCHEMA_CHARACTERS:,} characters together")
         lark, endings = Lark(self._control_tokens.ids), []
         must_call, answer = constraints.calls == "required", constraints.schema
@@ -35,13 +61,16 @@ class Grammars:
         if constraints.pattern is not None and not must_call:
             endings.append(lark.regex(constraints.pattern))
         if (form := syntax.calls) and functions:
-            call = lark.rule(one_of([form.call(lark, function) for function in functions]))
-            lead = "" if form.bare else lark.text_until(form.opening) if free_text else lark.exactly(form.opening)
-            endings.append(f"{lead} {form.calls(lark, call, several=constraints.several_calls)}")
+            choices = [form.strict_call(lark, function) for function in strict]
+            if names := [function.name for function in functions if not function.strict]:
+                choices.append(form.loose_call(lark, names))
+            opened = f"{lark.exactly(form.opening)} {form.preamble(lark)}"
+            lead = "" if form.bare else form.text_before_call(lark) if free_text else opened
+            endings.append(f"{lead} {form.calls(lark, lark.rule(one_of(choices)), several=constraints.several_calls)}")
         if free_text:
             endings.append(self._plain_text(lark, syntax))
         start = lark.rule(one_of(endings))
-        if thinking := syntax.thinking:
+        if may_think and (thinking := syntax.thinking):
             thought = f"{lark.text_until(thinking.closing)} {'' if free_text else GAP}"
             if syntax.starts_in_thought:
                 start = f"{thought} {start}"
@@ -49,11 +78,16 @@ class Grammars:
                 start = f"({lark.exactly(thinking.opening)} {thought})? {start}"
         if not self._end_tokens:
             raise RequestError("structured output needs a model that has an end token")
-        source = lark.source(start)
-        is_error, problems = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(source))
-        if is_error:
-            raise unenforceable(problems[0])
+        if problem := _problem(source := lark.source(start)):
+            self._refuse_by_name(syntax.calls, strict)
+            raise unenforceable(problem)
         return Grammar(source, self._end_tokens)
+
+    def _refuse_by_name(self, form: CallFormat | None, functions: Sequence[Function]) -> None:
+        for function in functions:
+            lark = Lark(self._control_tokens.ids)
+            if form and (problem := _problem(lark.source(form.strict_call(lark, function)))):
+                raise RequestError(f"the tool {function.name!r} is strict, but {unenforceable(problem)}")
 
     def _plain_text(self, lark: Lark, syntax: Syntax) -> str:
         """Text that holds no call."""
@@ -62,3 +96,8 @@ class Grammars:
         if not syntax.calls or syntax.calls.opening in self._control_tokens.ids:
             return ANY_TEXT
         return lark.rule(f"~({ANY_TEXT} {lark.exactly(syntax.calls.opening)} {ANY_TEXT})", "PLAIN")
+
+
+def _problem(lark: str) -> str | None:
+    is_error, problems = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(lark))
+    return problems[0] if is_error else None

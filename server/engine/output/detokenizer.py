@@ -4,32 +4,43 @@ import codecs
 from collections.abc import Sequence
 
 
-class Detokenizer:
-    """Holds back half a character, and any ending that may turn out to be a stop string."""
+class StopStrings:
+    """Passes text on up to the first stop string, and holds back any ending that may turn out to be one."""
 
     def __init__(self, stop_strings: Sequence[str]) -> None:
         self._stop_strings = [stop for stop in stop_strings if stop]
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held = ""
+        self.held = ""
+        """Once it has stopped, this is the stop string and what came after."""
         self.stopped_by: str | None = None
 
-    def push(self, data: bytes, *, last: bool = False) -> str:
-        text = self._held + self._decoder.decode(data, last)
+    def pass_on(self, text: str, *, last: bool = False) -> str:
+        text = self.held + text
         # The stop string that ends first wins, so that the result does not depend on how tokens cut the text.
         found = [(start + len(stop), start, stop) for stop in self._stop_strings if (start := text.find(stop)) >= 0]
         if found:
-            _, start, self.stopped_by = min(found)
-            return text[:start]
-        cut = len(text) if last else unfinished_from(text, self._stop_strings)
-        self._held = text[cut:]
+            _, cut, self.stopped_by = min(found)
+        else:
+            cut = len(text) if last else unfinished_from(text, self._stop_strings)
+        self.held = text[cut:]
         return text[:cut]
 
 
-def unfinished_from(text: str, candidates: Sequence[str]) -> int:
+class Detokenizer(StopStrings):
+    """It also holds back half a character."""
+
+    def __init__(self, stop_strings: Sequence[str]) -> None:
+        super().__init__(stop_strings)
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def push(self, data: bytes, *, last: bool = False) -> str:
+        return self.pass_on(self._decoder.decode(data, last), last=last)
+
+
+def unfinished_from(text: str, candidates: Sequence[str], first: int = 0) -> int:
     """Where the longest ending of `text` starts that more text could turn into one of the candidates."""
     cut = len(text)
     for candidate in candidates:
-        start = max(0, len(text) - len(candidate) + 1)
+        start = max(first, len(text) - len(candidate) + 1)
         while (start := text.find(candidate[0], start, cut)) >= 0:
             if candidate.startswith(text[start:]):
                 cut = start

@@ -11,7 +11,7 @@ import numpy as np
 from hotzone.server.cache.hashing import HashedTokens
 from hotzone.server.engine.messages import Add
 from hotzone.server.engine.output.detokenizer import Detokenizer
-from hotzone.server.engine.output.grammar import Matcher
+from hotzone.server.engine.output.grammar import Matcher, TriggeredMatcher
 from hotzone.server.engine.output.thought_budget import BudgetMatcher
 from hotzone.server.engine.request import Finish, FinishReason, Logprob, Output
 from hotzone.server.engine.scheduling.drafting import Drafter
@@ -32,8 +32,17 @@ class RequestState(Sequence):
     """A sequence, with all that turns its sampled tokens into a reply: its random numbers, grammar and text."""
 
     def __init__(
-        self, tokens: HashedTokens, added: Add, *, id: int, choice: int, rules: ReplyRules, matcher: Matcher | None
+        self,
+        tokens: HashedTokens,
+        added: Add,
+        *,
+        id: int,
+        choice: int,
+        rules: ReplyRules,
+        matcher: Matcher | None,
+        may_redraw: bool,
     ) -> None:
+        """If it `may_redraw`, a step's logits are still there when its tokens are taken."""
         self.request = request = added.request
         self.sampling = sampling = request.sampling
         super().__init__(tokens, group=request.group or added.id)
@@ -47,7 +56,10 @@ class RequestState(Sequence):
         room = rules.context - len(tokens)
         self.max_tokens = room if sampling.max_tokens is None else min(room, sampling.max_tokens)
         self._is_penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-        self.is_plain = not (matcher or self._is_penalised or sampling.logit_bias)
+        # A model seldom slips in a call, and to check a token costs far less than to mask all the others.
+        self._checker = matcher if may_redraw and isinstance(matcher, TriggeredMatcher) else None
+        self._masker = None if self._checker else matcher
+        self.is_plain = not (self._masker or self._is_penalised or sampling.logit_bias)
         """Whether its tokens are drawn from the logits as they are, and so need nothing of the tokens before."""
         self.drafter: Drafter | None = None
         self.prompt_logprobs: list[Logprob] = []
@@ -99,6 +111,15 @@ class RequestState(Sequence):
             self._matcher.undo(len(draws) - 1)
         return draws
 
+    def redraws(self, token: int, *, row: int) -> list[Draw]:
+        """A draw under the grammar's mask, if `token` was drawn without it and is forbidden. Raises as `draws` does."""
+        if not (self._checker and token >= 0 and self._checker.forbids(token)):
+            return []
+        (draw,) = self.draws(row=row)
+        # The first number is known to fall on a forbidden token, so it would favour that token's neighbours.
+        quantile = 1 - random.Random(draw.quantile).random()
+        return [draw._replace(mask=self._checker.allowed(), quantile=quantile)]
+
     def _draw(self, row: int, place: int, counts: Counter[int]) -> Draw:
         """A place in the reply has the same random number however often it is drawn, and whatever is in the batch."""
         while len(self._quantiles) <= place:
@@ -109,7 +130,7 @@ class RequestState(Sequence):
             place=place,
             sampling=self.sampling,
             quantile=self._quantiles[place],
-            mask=self._matcher.allowed() if self._matcher else b"",
+            mask=self._masker.allowed() if self._masker else b"",
             prompt=self.request.prompt,
             prompt_tokens=self._prompt_tokens,
             counts=counts,
@@ -135,18 +156,19 @@ class RequestState(Sequence):
     def _output(self, tokens: list[int], text: str, logprobs: list[Logprob], reason: FinishReason | None) -> Output:
         elapsed = time.monotonic() - self._arrived
         prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
-        if self._first_token_seconds is None:
+        if is_first := self._first_token_seconds is None:
             self._first_token_seconds = elapsed
-        finish = None
-        if reason is not None:
-            finish = Finish(
-                reason,
+        counts = None
+        if reason or is_first:
+            counts = Finish(
+                reason or "stop",
                 self._text.stopped_by,
                 prompt_tokens=len(self.request.prompt),
                 reused_tokens=self.reused,
                 generated_tokens=self.generated,
                 prefill_seconds=self.prefill_seconds,
-                first_token_seconds=self._first_token_seconds,
+                first_token_seconds=self._first_token_seconds or elapsed,
                 total_seconds=elapsed,
             )
-        return Output(self._choice, tokens, text, logprobs, prompt_logprobs, finish)
+        finish, first_counts = counts if reason else None, counts if is_first else None
+        return Output(self._choice, tokens, text, logprobs, prompt_logprobs, finish, first_counts)

@@ -2,13 +2,15 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 type Schema = dict[str, Any]
 
 # Exactly one space after each comma and colon, and no other white space, so that none can go on for ever.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+_MAX_REFERENCES = 8  # In a row, which also ends a circle of them.
 ANY_TEXT = "/(?s:.*)/"
 GAP = r"/[ \n]{1,2}/?"
 
@@ -32,6 +34,20 @@ class Lark:
         self._rules.append(f"{name}: {body}")
         return name
 
+    def terminal(self, body: str) -> str:
+        """One lexeme, made of literals, patterns and other terminals."""
+        return self.rule(body, self.name().upper())
+
+    def any_of(self, texts: Iterable[str]) -> str:
+        return self.terminal(" | ".join(json.dumps(text, ensure_ascii=False) for text in texts))
+
+    def marker(self, text: str) -> str:
+        """As its token or in letters."""
+        return one_of(sorted({self.exactly(text), json.dumps(text)}))
+
+    def is_token(self, marker: str) -> bool:
+        return marker in self._marker_ids
+
     def exactly(self, *texts: str) -> str:
         """One after another. A marker is its token, where the vocabulary has one."""
         ids = self._marker_ids
@@ -41,8 +57,12 @@ class Lark:
         """Any text, up to and with the first `end`."""
         if end in self._marker_ids:
             return f"{ANY_TEXT} {self.exactly(end)}"
+        return self.shortest(f"{ANY_TEXT} {self.exactly(end)}")
+
+    def shortest(self, body: str) -> str:
+        """A lexeme that ends as soon as it can."""
         name = self.name()
-        self.rule(f"{ANY_TEXT} {self.exactly(end)}", f"{name}[lazy]")
+        self.rule(body, f"{name}[lazy]")
         return name
 
     def regex(self, pattern: str) -> str:
@@ -63,13 +83,36 @@ def one_of(choices: list[str]) -> str:
     return f"({' | '.join(choices)})"
 
 
+def in_order(lark: Lark, members: Sequence[tuple[str, bool]], comma: str) -> str:
+    """The members of an object, each with whether it is required. It is built from the last."""
+    first = later = ""  # What may come if no member has yet, and what may come after one.
+    for member, required in reversed(members):
+        if required:
+            first, later = f"{member} {later}", f'"{comma}" {member} {later}'
+        else:
+            first = f"{member} {later} | {first}" if first else f"({member})?"
+            later = f'("{comma}" {member})? {later}'
+        first, later = lark.rule(first), lark.rule(later)
+    return first
+
+
 def resolved(schema: Any, root: Schema) -> Schema:
-    """Follows a reference into the root's definitions, and carries those along."""
-    definitions = {key: root[key] for key in ("$defs", "definitions") if isinstance(root.get(key), dict)}
+    """Follows references to any place in the root, and carries the root's definitions along."""
     fields = schema if isinstance(schema, dict) else {}
-    _, section, name = ["", "", "", *str(fields.get("$ref", "")).split("/")][-3:]
-    target = definitions.get(section, {}).get(name)
-    return (target if isinstance(target, dict) else fields) | definitions
+    for _ in range(_MAX_REFERENCES):
+        if not (isinstance(reference := fields.get("$ref"), str) and (target := _pointed_at(reference, root))):
+            break
+        fields = target
+    return fields | {key: root[key] for key in ("$defs", "definitions") if isinstance(root.get(key), dict)}
+
+
+def _pointed_at(reference: str, root: Schema) -> Schema | None:
+    document, *steps = unquote(reference).split("/")
+    place: Any = root if document == "#" else None
+    for step in steps:
+        children = {str(n): child for n, child in enumerate(place)} if isinstance(place, list) else place
+        place = children.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(children, dict) else None
+    return place if isinstance(place, dict) else None
 
 
 def properties_of(schema: Schema) -> Schema:
