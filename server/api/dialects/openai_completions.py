@@ -80,7 +80,8 @@ class CompletionBody(OpenAIBody):
             return None
         control_tokens = server.chat.template.control_tokens
         plain = Syntax(control_tokens.ids, None, False, None, {})
-        return Grammars(control_tokens, server.engine.info.end_tokens).for_reply(plain, [], shape)
+        grammars = Grammars(control_tokens, server.engine.token_bytes, server.engine.info.end_tokens)
+        return grammars.for_reply(plain, shape, may_think=False)
 
 
 def _fill_in_tokens(server: Server) -> tuple[list[int], list[int]]:
