@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hotzone.models.control_tokens import ControlTokens
 from hotzone.models.tokenizer import TokenBytes
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _KEPT_GRAMMARS = 8
+_LIMITS: dict[str, Any] = {"max_items_in_row": 100_000, "step_max_items": 1_000_000, "step_lexer_fuel": 5_000_000}
+"""With llguidance's own, an object of a few thousand optional properties compiles, and then fails in mid-reply."""
 _TAIL_BYTES = 256
 """A trigger's pattern may span this many."""
 _CONTROL = b"\xff"
@@ -157,9 +159,10 @@ class GrammarCompiler:
 
 
 def _compiled(lark: str, tokenizer: "LLTokenizer") -> "LLMatcher":
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, LLParserLimits
 
-    matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0)
+    limits = LLParserLimits(**_LIMITS)
+    matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
     if matcher.is_error():
         raise unenforceable(matcher.get_error())
     return matcher

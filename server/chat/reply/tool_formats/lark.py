@@ -84,16 +84,25 @@ def one_of(choices: list[str]) -> str:
 
 
 def in_order(lark: Lark, members: Sequence[tuple[str, bool]], comma: str) -> str:
-    """The members of an object, each with whether it is required. It is built from the last."""
-    first = later = ""  # What may come if no member has yet, and what may come after one.
-    for member, required in reversed(members):
-        if required:
-            first, later = f"{member} {later}", f'"{comma}" {member} {later}'
-        else:
-            first = f"{member} {later} | {first}" if first else f"({member})?"
-            later = f'("{comma}" {member})? {later}'
-        first, later = lark.rule(first), lark.rule(later)
-    return first
+    """The members of an object, each with whether it is required.
+
+    It is built by halves, because llguidance overflows its stack on a chain of a few thousand rules.
+    """
+
+    def of(part: Sequence[tuple[str, bool]]) -> tuple[str, str, bool]:
+        """At least one of them with no comma before it; what may follow an earlier one; whether any is required."""
+        if len(part) == 1:
+            member, required = part[0]
+            return member, f'("{comma}" {member}){"" if required else "?"}', required
+        first, later, required = of(part[: len(part) // 2])
+        next_first, next_later, next_required = of(part[len(part) // 2 :])
+        first = f"{first} {next_later}" if required else f"{first} {next_later} | {next_first}"
+        return lark.rule(first), lark.rule(f"{later} {next_later}"), required or next_required
+
+    if not members:
+        return ""
+    first, _, required = of(members)
+    return first if required else f"({first})?"
 
 
 def resolved(schema: Any, root: Schema) -> Schema:
