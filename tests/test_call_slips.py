@@ -356,19 +356,32 @@ ODD = {
 } | {f"p{n}": {"type": "string"} for n in range(3000)}
 
 
-@pytest.mark.parametrize("name", AROUND)
-def test_no_schema_fails_a_tool_that_is_not_strict(chats, name):
-    """The prompt is beside the point, and with this schema it is long."""
-    chat, template = chats(name), chats(name).template
-    syntax = Syntax(template.control_tokens.ids, None, False, template.adapter.call_format, functions_of([odd(ODD)]))
+def force(chat, definition, written):
+    """Raises unless a forced call may be written so. It needs no prompt, which with these schemas would be long."""
+    template = chat.template
+    syntax = Syntax(template.control_tokens.ids, None, False, template.adapter.call_format, functions_of([definition]))
     grammar = chat._requests._grammars.for_reply(syntax, Constraints("required", several_calls=False), may_think=False)
     matcher = chat.engine.host.loaded.core._compile_grammar(grammar).fork()
-    written = call(
-        name, "<parameter=limit>\n5\n</parameter>\n" if name == "qwen3_coder" else '{"limit": 5, "command": "."}'
-    )
     for token in chat.engine.tokenizer.encode(written + "<|im_end|>"):
         assert allows(matcher.allowed(), token)
         matcher.accept(token)
+
+
+@pytest.mark.parametrize("name", AROUND)
+def test_no_schema_fails_a_tool_that_is_not_strict(chats, name):
+    arguments = "<parameter=limit>\n5\n</parameter>\n" if name == "qwen3_coder" else '{"limit": 5, "command": "."}'
+    force(chats(name), odd(ODD), call(name, arguments))
+
+
+def test_a_strict_tool_may_have_thousands_of_properties_or_references(chats):
+    wide = odd({f"p{n}": {"type": "string"} for n in range(3000)}, strict=True)
+    force(chats("qwen2_5"), wide, call("qwen2_5", '{"p7": "a", "p2999": "b"}'))
+    with pytest.raises(RequestError, match="tool 'bash' has an object of more than 5,000"):
+        force(chats("qwen2_5"), odd({str(n): {} for n in range(5001)}, strict=True), "")
+    deep = odd({"a": {"$ref": "#/$defs/0"}}, strict=True)
+    chain = {str(n): {"type": "array", "items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(7000)}
+    deep["function"]["parameters"]["$defs"] = chain | {"7000": {}}
+    force(chats("qwen2_5"), deep, call("qwen2_5", '{"a": [[]]}'))
 
 
 def test_a_reference_to_another_property_gives_a_value_its_type(heard):

@@ -4,19 +4,19 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 
-from llguidance import LLMatcher
-
 from hotzone.models.control_tokens import ControlTokens
 from hotzone.models.tokenizer import TokenBytes
 from hotzone.server.chat.reply.parsing import Syntax, thought_start
 from hotzone.server.chat.reply.tool_formats.base import LINE_START, CallFormat, Function
-from hotzone.server.chat.reply.tool_formats.lark import ANY_TEXT, GAP, Lark, one_of
+from hotzone.server.chat.reply.tool_formats.lark import ANY_TEXT, GAP, Lark, one_of, properties_of
 from hotzone.server.chat.reply.tool_formats.source import TOKEN_SIGN
 from hotzone.server.chat.types import Constraints
-from hotzone.server.engine.output.grammar import unenforceable
+from hotzone.server.engine.output.grammar import problem_of, unenforceable
 from hotzone.server.engine.request import Grammar, RequestError, Trigger
 
 MAX_SCHEMA_CHARACTERS = 500_000
+MAX_PROPERTIES = 5000
+"""The time to compile an object grows with the square of this."""
 _FENCE = f"{LINE_START} {{0,3}}```"
 
 
@@ -53,6 +53,10 @@ class Grammars:
         strict = [function for function in functions if function.strict]
         if len(json.dumps([constraints.schema, *(function.parameters for function in strict)])) > MAX_SCHEMA_CHARACTERS:
             raise RequestError(f"schemas to enforce may take {MAX_SCHEMA_CHARACTERS:,} characters together")
+        owners = [(f"the strict tool {function.name!r}", function.parameters) for function in strict]
+        for owner, schema in [("the answer", constraints.schema), *owners]:
+            if _most_properties(schema) > MAX_PROPERTIES:
+                raise RequestError(f"the schema of {owner} has an object of more than {MAX_PROPERTIES:,} properties")
         lark, endings = Lark(self._control_tokens.ids), []
         must_call, answer = constraints.calls == "required", constraints.schema
         free_text = not must_call and not constraints.shapes_answer
@@ -78,7 +82,7 @@ class Grammars:
                 start = f"({lark.exactly(thinking.opening)} {thought})? {start}"
         if not self._end_tokens:
             raise RequestError("structured output needs a model that has an end token")
-        if problem := _problem(source := lark.source(start)):
+        if problem := problem_of(source := lark.source(start)):
             self._refuse_by_name(syntax.calls, strict)
             raise unenforceable(problem)
         return Grammar(source, self._end_tokens)
@@ -86,7 +90,7 @@ class Grammars:
     def _refuse_by_name(self, form: CallFormat | None, functions: Sequence[Function]) -> None:
         for function in functions:
             lark = Lark(self._control_tokens.ids)
-            if form and (problem := _problem(lark.source(form.strict_call(lark, function)))):
+            if form and (problem := problem_of(lark.source(form.strict_call(lark, function)))):
                 raise RequestError(f"the tool {function.name!r} is strict, but {unenforceable(problem)}")
 
     def _plain_text(self, lark: Lark, syntax: Syntax) -> str:
@@ -98,6 +102,7 @@ class Grammars:
         return lark.rule(f"~({ANY_TEXT} {lark.exactly(syntax.calls.opening)} {ANY_TEXT})", "PLAIN")
 
 
-def _problem(lark: str) -> str | None:
-    is_error, problems = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(lark))
-    return problems[0] if is_error else None
+def _most_properties(schema: object) -> int:
+    if isinstance(schema, dict):
+        return max(len(properties_of(schema)), _most_properties(list(schema.values())))
+    return max(map(_most_properties, schema), default=0) if isinstance(schema, list) else 0

@@ -3,7 +3,9 @@
 import copy
 import pickle
 import re
+import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from types import SimpleNamespace
@@ -19,6 +21,9 @@ if TYPE_CHECKING:
 _KEPT_GRAMMARS = 8
 _LIMITS: dict[str, Any] = {"max_items_in_row": 100_000, "step_max_items": 1_000_000, "step_lexer_fuel": 5_000_000}
 """With llguidance's own, an object of a few thousand optional properties compiles, and then fails in mid-reply."""
+_STACK_BYTES = 512 * 2**20
+"""Enough for the longest schema that a request may have. Only the part that is used takes memory."""
+_stack_size_lock = threading.Lock()
 _TAIL_BYTES = 256
 """A trigger's pattern may span this many."""
 _CONTROL = b"\xff"
@@ -162,10 +167,33 @@ def _compiled(lark: str, tokenizer: "LLTokenizer") -> "LLMatcher":
     from llguidance import LLMatcher, LLParserLimits
 
     limits = LLParserLimits(**_LIMITS)
-    matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
+    matcher = _on_deep_stack(
+        lambda: LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
+    )
     if matcher.is_error():
         raise unenforceable(matcher.get_error())
     return matcher
+
+
+def problem_of(lark: str) -> str | None:
+    """Why a grammar cannot be compiled, if it cannot. This needs no vocabulary."""
+    from llguidance import LLMatcher
+
+    validate = partial(LLMatcher.validate_grammar_with_warnings, LLMatcher.grammar_from_lark(lark))
+    is_error, problems = _on_deep_stack(validate)
+    return problems[0] if is_error else None
+
+
+def _on_deep_stack[T](work: Callable[[], T]) -> T:
+    """llguidance recurses along a schema's references and properties, and an overflow would end the process."""
+    with ThreadPoolExecutor(1, "hotzone-compiler") as thread:
+        with _stack_size_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
 
 
 def unenforceable(problem: str) -> RequestError:
