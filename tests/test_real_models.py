@@ -70,6 +70,15 @@ def test_granite_calls_a_tool_unsteered_and_its_next_turn_is_warm(granite):
     assert report["turn"] == "warm" and report["prompt_tokens"] < report["original_tokens"]
 
 
+def test_granites_unescaped_backslashes_reach_the_tool(granite):
+    command = r"find . -exec grep -l '\d+' {} \;"
+    messages = [{"role": "user", "content": f"Use bash to run: {command}"}]
+    reply = granite.openai.chat.completions.create(model="any", messages=messages, tools=TOOLS, temperature=0)
+    assert [json.loads(call.function.arguments) for call in reply.choices[0].message.tool_calls] == [
+        {"command": command}
+    ]
+
+
 def test_the_default_folds_follow_the_model(granite):
     (served,) = granite.http.get("/v1/models").json()["data"]
     assert {"json", "rereads"}.isdisjoint(served["default_folds"]) and "gutters" in served["default_folds"]

@@ -157,7 +157,9 @@ class ReplyParser:
         thought_markers = [marker for marker in (thinking or ())[:2] if marker in self._syntax.token_markers]
         markers = [*thought_markers, *_openings(form)]
         while True:
-            while form and form.bare and not self._prose.has_words and (yield from source.peek()) == "{":
+            while (
+                form and form.bare and not (self.in_call or self._prose.has_words) and (yield from source.peek()) == "{"
+            ):
                 yield from self._read_calls(form)
             if self.in_call or not (marker := (yield from source.stream_before(partial(self._write, Text), *markers))):
                 break

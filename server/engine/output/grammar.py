@@ -150,7 +150,7 @@ class GrammarCompiler:
             return TriggeredMatcher(_compiled(source, vocabulary.tokenizer), grammar.trigger, vocabulary)
         if grammar.end_tokens not in self._vocabularies:
             self._vocabularies[grammar.end_tokens] = self._vocabulary(grammar.end_tokens)
-        return Matcher(_compiled(grammar.lark, self._vocabularies[grammar.end_tokens]))
+        return Matcher(_on_deep_stack(partial(_compiled, grammar.lark, self._vocabularies[grammar.end_tokens])))
 
     def _vocabulary(self, end_tokens: frozenset[int]) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper
@@ -167,9 +167,7 @@ def _compiled(lark: str, tokenizer: "LLTokenizer") -> "LLMatcher":
     from llguidance import LLMatcher, LLParserLimits
 
     limits = LLParserLimits(**_LIMITS)
-    matcher = _on_deep_stack(
-        lambda: LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
-    )
+    matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
     if matcher.is_error():
         raise unenforceable(matcher.get_error())
     return matcher
