@@ -16,6 +16,7 @@ from hotzone.server.engine.request import RequestError
 _Schema = Annotated[Json | None, BeforeValidator(lambda value: _parsed(value) if isinstance(value, str) else value)]
 _NO_GRAMMAR = unsupported("give a JSON schema, a regex or a choice")
 _NO_SAMPLER = unsupported("the sampler has no such step; logit_bias can favour or ban tokens")
+_NO_STOP_STRING = unsupported("a reply never holds its stop string")
 _NO_TOKEN_IDS = unsupported("use /tokenize, or logprobs")
 _FIXED_SPACING = unsupported("JSON always gets one space after each comma and colon")
 
@@ -51,7 +52,13 @@ class Extras(Wire):
     allowed_token_ids: Annotated[Any, _NO_SAMPLER] = None
     bad_words: Annotated[Any, _NO_SAMPLER] = None
     logits_processors: Annotated[Any, _NO_SAMPLER] = None
-    include_stop_str_in_output: Annotated[Any, unsupported("a reply never holds its stop string")] = None
+    include_stop_str_in_output: Annotated[Any, _NO_STOP_STRING] = None
+    # vllm-router adds these four, with these harmless values, to every chat completion that it passes on.
+    no_stop_trim: Annotated[Any, _NO_STOP_STRING] = None
+    separate_reasoning: Annotated[Any, unsupported("reasoning always has a field of its own", True)] = None
+    stream_reasoning: Annotated[Any, unsupported("reasoning streams with the rest", True)] = None
+    return_hidden_states: Annotated[Any, unsupported("hidden states are not kept")] = None
+
     skip_special_tokens: Annotated[Any, unsupported("a reply never holds special tokens", True)] = None
     truncate_prompt_tokens: Annotated[Any, unsupported("shorten the prompt before you send it")] = None
     prompt_logprobs: Annotated[Any, unsupported("use /v1/completions with echo and logprobs", None)] = None
