@@ -42,6 +42,7 @@ EXTRAS = {
     **all_of(int, "top_k seed min_tokens priority truncate_prompt_tokens prompt_logprobs"),
     **all_of(bool, "ignore_eos use_beam_search include_stop_str_in_output skip_special_tokens return_token_ids"),
     **all_of(bool, "spaces_between_special_tokens return_tokens_as_token_ids"),
+    **all_of(bool, "no_stop_trim return_hidden_states separate_reasoning stream_reasoning"),
     **all_of(str, "cache_salt guided_regex guided_grammar grammar request_id prompt_embeds"),
     **all_of(list[int], "stop_token_ids allowed_token_ids"),
     **all_of(list[str], "guided_choice bad_words logits_processors"),

@@ -11,7 +11,7 @@ from hotzone.compression.session import Plan
 from hotzone.server.cache.hashing import Scope
 from hotzone.server.chat.prompt import limits
 from hotzone.server.chat.prompt.builder import Prompt, PromptBuilder
-from hotzone.server.chat.prompt.template import Ending
+from hotzone.server.chat.prompt.abilities import Ending
 from hotzone.server.chat.sessions.outline import Outline, PastTurn
 from hotzone.server.chat.sessions.records import Records
 from hotzone.server.engine.request import Sampling

@@ -16,7 +16,7 @@ from hotzone.server.api.dialects.bodies import GenerationBody
 from hotzone.server.api.dialects.client_tools import OPENAI_TOOLS
 from hotzone.server.api.dialects.media import as_text
 from hotzone.server.api.streaming import ReplyResponse, Writer
-from hotzone.server.chat.prompt.template import Ending
+from hotzone.server.chat.prompt.abilities import Ending
 from hotzone.server.chat.reply.events import Event
 from hotzone.server.chat.types import ChatRequest, Constraints, Turn
 from hotzone.server.engine.request import RequestError, Sampling

@@ -33,7 +33,7 @@ from hotzone.server.api.dialects.chat_body import (
     respond,
 )
 from hotzone.server.api.streaming import Writer
-from hotzone.server.chat.prompt.template import Ending
+from hotzone.server.chat.prompt.abilities import Ending
 from hotzone.server.chat.reply.events import (
     Arguments,
     CallStarted,

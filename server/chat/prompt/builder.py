@@ -14,9 +14,10 @@ from hotzone.compression.memos import Memos
 from hotzone.models.control_tokens import unescape
 from hotzone.server.cache.hashing import common_tokens
 from hotzone.server.chat.prompt import echoes
+from hotzone.server.chat.prompt.abilities import Ending
 from hotzone.server.chat.prompt.echoes import Splicer
 from hotzone.server.chat.prompt.limits import TokenLimit
-from hotzone.server.chat.prompt.template import ChatTemplate, Ending
+from hotzone.server.chat.prompt.template import ChatTemplate
 from hotzone.server.chat.sessions.outline import Generated
 from hotzone.server.engine.request import RequestError
 

@@ -15,8 +15,7 @@ from hotzone.compression.memos import Memos
 from hotzone.compression.pacing import checkpoint
 from hotzone.models.control_tokens import ControlTokens, unescape
 from hotzone.server.chat.prompt import dates
-from hotzone.server.chat.prompt.abilities import Ending as Ending
-from hotzone.server.chat.prompt.abilities import Entry, abilities_of
+from hotzone.server.chat.prompt.abilities import Ending, Entry, abilities_of
 from hotzone.server.chat.prompt.adaptation import Adapter
 from hotzone.server.chat.prompt.efforts import Efforts, Variables
 from hotzone.server.chat.prompt.pairing import paired
