@@ -10,8 +10,8 @@ from hotzone.compression.modes import Mode
 from hotzone.compression.session import Plan
 from hotzone.server.cache.hashing import Scope
 from hotzone.server.chat.prompt import limits
-from hotzone.server.chat.prompt.builder import Prompt, PromptBuilder
 from hotzone.server.chat.prompt.abilities import Ending
+from hotzone.server.chat.prompt.builder import Prompt, PromptBuilder
 from hotzone.server.chat.sessions.outline import Outline, PastTurn
 from hotzone.server.chat.sessions.records import Records
 from hotzone.server.engine.request import Sampling
