@@ -137,9 +137,8 @@ class FakeRunner:
         step = FakeStep(self, offloaded)
         # A step that will fail only when it is waited for writes garbage, as one that ran out of memory midway might.
         step.is_doomed = self._fails_now()
-        copied = [(copy, list(self.memory[copy.kind][copy.source])) for copy in plan.transfers.copies]
-        for copy, states in copied:
-            self._move(copy.kind, copy.target, states, step)
+        for kind, source, target in plan.transfers.copies:
+            self._move(kind, target, list(self.memory[kind][source]), step)
         for kind, source, target in plan.transfers.loads:
             self._move(kind, target, self.host[kind, source] if isinstance(source, int) else source, step)
             self.happened["host loads" if isinstance(source, int) else "disk loads"] += 1

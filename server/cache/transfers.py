@@ -42,7 +42,7 @@ class Load(NamedTuple):
 
 
 class Transfers(NamedTuple):
-    """They are made in this order. Every copy's source is read before any copy's target is written.
+    """They are made in this order, and so are the copies: one's source may be a later one's target.
 
     Loads may run beside the step's forward pass, so only a later step may use their targets.
     """

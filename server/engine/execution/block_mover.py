@@ -9,7 +9,6 @@ from torch import Tensor
 
 from hotzone.kernels.reference import Kernels
 from hotzone.kernels.spans import LayerKind
-from hotzone.kernels.transfer import upload
 from hotzone.server.cache.transfers import Bytes, Copy, Load, Offload, Offloaded, PendingBytes
 from hotzone.server.engine.execution.copy_stream import CopyStream
 from hotzone.server.engine.execution.host_slots import HostSlots, PinnedSlots
@@ -82,10 +81,9 @@ class BlockMover:
             self._kernels.erase_after(states, offload.tokens)
 
     def copy(self, copies: Sequence[Copy]) -> None:
-        for kind, pool in self._pools.items():
-            if pairs := [(copy.source, copy.target) for copy in copies if copy.kind is kind]:
-                sources, targets = upload(pairs, pool.device).T
-                pool.index_copy_(1, targets, pool.index_select(1, sources))
+        """One at a time, because gathering a block for each of many choices would take gigabytes beside the pools."""
+        for kind, source, target in copies:
+            self._pools[kind][:, target].copy_(self._pools[kind][:, source])
 
     def load(self, loads: Sequence[Load]) -> float:
         """Returns the seconds that a load takes. On a GPU, that is known only of earlier ones."""
