@@ -1,11 +1,14 @@
 """How large a step may be, and so how much of the device's memory is left for the cache."""
 
+from contextlib import nullcontext
+
 import torch
 
 from hotzone.kernels.spans import Span, blocks_for
 from hotzone.models.decoder import Decoder
 from hotzone.models.errors import ModelError
 from hotzone.server.engine.execution import sampler
+from hotzone.server.engine.execution.graphs import on_capture_stream
 from hotzone.server.engine.execution.memory import free_bytes
 from hotzone.server.engine.execution.pending_step import LOGPROB_ROWS
 from hotzone.server.engine.execution.runner import ModelRunner
@@ -60,14 +63,19 @@ def pool_bytes(
 
 def _working_bytes(model: Decoder, limits: StepLimits, *, graphs: bool) -> int:
     """What steps will need beside the weights and the pools, measured by running the largest ones."""
+    # Or the pools below could hold on to a large block left over from loading, in which the steps would seem free.
+    torch.cuda.empty_cache()
     runner = ModelRunner(model, dict.fromkeys(model.states, 1), limits)
-    tokens = min(limits.tokens, model.config.context)
-    blocks = [0] * blocks_for(tokens)
-    prompts = [Span([0] * tokens, 0, blocks, window_block_table=blocks)] * (limits.tokens // tokens)
+    context = model.config.context
+    lengths = [min(context, limits.tokens - start) for start in range(0, limits.tokens, context)]
+    blocks = [0] * blocks_for(lengths[0])
+    prompts = [Span([0] * length, 0, blocks, window_block_table=blocks) for length in lengths]
     most_outputs = max(runner.layouts, key=lambda layout: (layout.outputs, layout.tokens))
 
     def largest_graph() -> None:
-        runner.run_padding(most_outputs)
+        # Gaps among the weights serve only the stream that loaded them, so a graph cannot use them.
+        with on_capture_stream(model.kernels.device) if graphs else nullcontext():
+            runner.run_padding(most_outputs)
 
     def largest_step() -> None:
         runner.forward(prompts)
@@ -87,10 +95,10 @@ def _working_bytes(model: Decoder, limits: StepLimits, *, graphs: bool) -> int:
         work()
         # The gaps between tensors take about a quarter as much again as the tensors do, so they are counted too.
         peaks.append(torch.cuda.max_memory_reserved() - before)
-    in_graphs, *eager = peaks
+    in_graphs, _, in_draws = peaks
     margin = max(_LEAST_MARGIN, int(_MARGIN_SHARE * torch.cuda.mem_get_info(model.kernels.device)[1]))
     if not (graphs and model.kernels.capturable):
-        return margin + max(peaks) + eager[1]
+        return margin + max(peaks) + in_draws
     # Graphs have a pool of their own, and the buffer for their logits stays beside that of an eager step.
     kept = limits.draws * model.config.vocabulary * logits_dtype.itemsize
-    return margin + max(eager) + in_graphs + kept + _GRAPH_BYTES * len(runner.layouts) * len(model.config.layers)
+    return margin + max(peaks) + in_graphs + kept + _GRAPH_BYTES * len(runner.layouts) * len(model.config.layers)

@@ -1,6 +1,7 @@
 """CUDA graphs: one recording of a whole step, with its head and its draws, for each of a few layouts of batch."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -20,15 +21,24 @@ _PROMPTS = 4
 """How many a mixed step surely has room for."""
 
 
-def cuda_recorder(device: torch.device) -> GraphRecorder:
+@contextmanager
+def on_capture_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
+    """Work is queued on the stream that records graphs, in order with the work before and after it."""
     from hotzone.kernels.gpu.choice import capture_stream  # Only a machine with a card is sure to have Triton.
 
-    memory, stream = torch.cuda.graph_pool_handle(), capture_stream(device)  # One graph runs at a time, so they share.
+    stream = capture_stream(device)
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        yield stream
+    torch.cuda.current_stream().wait_stream(stream)
+
+
+def cuda_recorder(device: torch.device) -> GraphRecorder:
+    memory = torch.cuda.graph_pool_handle()  # One graph runs at a time, so they share it.
 
     def record(step: Step) -> Step:
         graph = torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        with on_capture_stream(device) as stream:
             step()  # Kernels are compiled, and libraries make their workspaces, on a first run that is not recorded.
         with torch.cuda.graph(graph, pool=memory, stream=stream, capture_error_mode="thread_local"):
             output = step()
