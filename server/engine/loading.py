@@ -45,6 +45,8 @@ from hotzone.server.heap import return_freed_memory
 
 log = logging.getLogger("hotzone")
 
+_NEED_LESS = "lower --max-num-batched-tokens or --max-num-seqs, or choose a smaller or quantised model"
+
 
 class Loaded(NamedTuple):
     core: EngineCore
@@ -71,7 +73,7 @@ def load(settings: EngineSettings, kernels: Kernels | None = None, recorder: Gra
         with torch.inference_mode():
             return _load(settings, kernels, recorder)
     except (MemoryError, torch.OutOfMemoryError) as error:
-        advice = "lower --kv-cache-memory, or choose a smaller or quantised model"
+        advice = "lower --kv-cache-memory, or " * (settings.kv_cache_memory is not None) + _NEED_LESS
         raise ModelError(f"memory ran out while loading ({str(error).partition('. ')[0]}): {advice}") from error
 
 
@@ -90,8 +92,9 @@ def _load(settings: EngineSettings, kernels: Kernels | None, recorder: GraphReco
     footprint, states = Footprint.of(config), states_of(config, kernels.dtype)
     memory.refuse_if_too_large(footprint, config.scheme, kernels, int8=int8)
     sliding = pool_sizes.sliding_blocks(config, limits.tokens)
+    advice = _advice_for_a_larger_pool(settings, on_gpu=on_gpu)
     if settings.kv_cache_memory is not None:
-        pool_sizes.share_out(settings.kv_cache_memory, states, sliding, settings.max_model_len)
+        pool_sizes.share_out(settings.kv_cache_memory, states, sliding, settings.max_model_len, advice)
 
     vocabulary = _Vocabulary.of(load_tokenizer(folder, required=not dummy), config)
     placement = config.scheme, kernels.device, kernels.dtype
@@ -104,7 +107,7 @@ def _load(settings: EngineSettings, kernels: Kernels | None, recorder: GraphReco
     has_tiers = on_gpu and (settings.host_cache_memory != 0 or settings.cache_dir)
     staging = staging_bytes(block_bytes, kernels.device) if has_tiers else 0
     pool_bytes = budgets.pool_bytes(settings, model, limits, staging=staging, held_by_others=held_by_others)
-    blocks = pool_sizes.share_out(pool_bytes, states, sliding, settings.max_model_len)
+    blocks = pool_sizes.share_out(pool_bytes, states, sliding, settings.max_model_len, advice)
     host_bytes = memory.host_tier_bytes(settings.host_cache_memory, kernels.device, beside=pool_bytes)
     shares = _shares(blocks, block_bytes)
     host_slots = {kind: int(host_bytes * shares[kind]) // block_bytes[kind] for kind in blocks if host_bytes}
@@ -159,6 +162,13 @@ def _load(settings: EngineSettings, kernels: Kernels | None, recorder: GraphReco
     grammars = GrammarCompiler(vocabulary.pickled_tokenizer, vocabulary.spellings, ready.end_tokens)
     core = EngineCore(runner, cache, core_settings, grammars.compile)
     return Loaded(core, runner, ready)
+
+
+def _advice_for_a_larger_pool(settings: EngineSettings, *, on_gpu: bool) -> str:
+    """Unless a flag limits it, a card's pool already has all that the weights and the steps leave."""
+    if settings.kv_cache_memory is not None or not on_gpu:
+        return "raise --kv-cache-memory"
+    return "raise --gpu-memory-utilization" if (settings.gpu_memory_utilization or 1) < 1 else _NEED_LESS
 
 
 def _shares(blocks: Mapping[LayerKind, int], block_bytes: Mapping[LayerKind, int]) -> dict[LayerKind, float]:

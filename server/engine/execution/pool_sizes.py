@@ -10,9 +10,12 @@ from hotzone.server.cache.managers.recurrent import SLOTS_FOR_A_SEQUENCE
 
 
 def share_out(
-    size: int, states: Mapping[LayerKind, State], sliding: int, max_model_len: int | None
+    size: int, states: Mapping[LayerKind, State], sliding: int, max_model_len: int | None, advice: str
 ) -> dict[LayerKind, int]:
-    """Each pool's number of blocks or snapshots. Beyond what one sequence needs, the kinds get equal bytes."""
+    """Each pool's number of blocks or snapshots. Beyond what one sequence needs, the kinds get equal bytes.
+
+    `advice` says how to make `size` larger, should it be too small.
+    """
     sizes, tokens = {kind: state.size for kind, state in states.items()}, max_model_len or BLOCK_SIZE
     least = {
         LayerKind.FULL: blocks_for(tokens),
@@ -22,7 +25,7 @@ def share_out(
     units = {kind: least[kind] for kind in sizes}
     spare = size - sum(units[kind] * sizes[kind] for kind in sizes)
     if spare < 0:
-        advice = "raise --kv-cache-memory" + (" or lower --max-model-len" if max_model_len else "")
+        advice = "lower --max-model-len, or " * bool(max_model_len) + advice
         raise ModelError(f"the KV pool has {size:,} bytes, but {tokens:,} tokens need {size - spare:,}: {advice}")
     first, *others = sizes
     for kind in others:
