@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 
 import pytest
+import torch
 
 pytest.importorskip("triton")
 
@@ -22,6 +23,9 @@ from hotzone.server.engine.request import MAX_LOGPROBS, Request, Sampling
 from hotzone.server.gpu_check import catalogue, correctness, peer, timing
 from hotzone.server.gpu_check.report import Report
 from hotzone.server.gpu_check.supervisor import run_here
+
+_LARGE_BLOCKS = {"num_hidden_layers": 2, "head_dim": 128, "num_attention_heads": 32, "num_key_value_heads": 32}
+"""With these the toy shape, which starts quickly, fills a card with few blocks."""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -97,6 +101,61 @@ def test_a_second_start_tries_no_kernel_and_still_compiles_all(card, shape, tmp_
             if is_second:
                 serve_the_heaviest_requests(device, loaded)
     assert compiles[1] < compiles[0]
+
+
+@pytest.fixture
+def small_card(tmp_path_factory):
+    """One of 12 GB, whose choices of kernels last from test to test."""
+    return simulate(CARDS[12], values=False, cache_home=tmp_path_factory.getbasetemp() / "choices")
+
+
+def test_a_large_block_left_over_from_loading_does_not_hide_what_graphs_need(small_card, tmp_path, monkeypatch):
+    """Quantising leaves such blocks, and one that holds a weight as well cannot be given back."""
+    held = []
+
+    def leave_a_block():
+        torch.cuda.empty_cache()
+        torch.empty(GIB, dtype=torch.uint8, device="cuda")
+        held.append(torch.empty(GIB // 16, dtype=torch.uint8, device="cuda"))
+
+    monkeypatch.setattr(loading, "return_freed_memory", leave_a_block)
+    monkeypatch.setattr(runner, "graph_layouts", lambda *given, every=runner.graph_layouts: every(*given)[-2:])
+    settings = real_sized(tmp_path, "toy", intermediate_size=2**15, **_LARGE_BLOCKS)
+    with small_card as device:
+        core = started(replace(settings, host_cache_memory=0)).core
+        play(device, core, sampled(text(2048, 0), 1))
+
+
+def test_many_requests_part_from_one_block_in_one_step(small_card, tmp_path):
+    """Each needs a copy of the block, and together those are larger than all that is kept back for steps."""
+    sizes = _LARGE_BLOCKS | {"num_hidden_layers": 8}
+    settings = replace(real_sized(tmp_path, "toy", **sizes), graphs=False, token_budget=64, host_cache_memory=0)
+    with small_card as device:
+        core = started(settings).core
+        play(device, core, sampled(text(40, 0), 1))
+        (step,) = play(device, core, *(sampled([*text(30, 0), token, 0], 1) for token in range(32))).steps
+    assert len(step.plan.transfers.copies) == 32
+
+
+def test_a_step_may_be_longer_than_the_context(small_card, tmp_path):
+    settings = real_sized(tmp_path, "toy", max_position_embeddings=4096, intermediate_size=2**15, **_LARGE_BLOCKS)
+    with small_card as device:
+        core = started(replace(settings, graphs=False, token_budget=8000, host_cache_memory=0)).core
+        (step,) = play(device, core, *(sampled(text(4000, seed), 1) for seed in range(2))).steps
+    assert len(step.plan.sequences) == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ({"token_budget": 10**6}, "lower --max-num-batched-tokens"),
+        ({"max_model_len": 2**18}, "lower --max-model-len, or lower --max-num-batched-tokens"),
+    ],
+)
+def test_a_start_without_room_names_a_flag_that_helps(flags, advice, small_card, tmp_path):
+    settings = real_sized(tmp_path, "toy", max_position_embeddings=2**18, **_LARGE_BLOCKS | {"num_hidden_layers": 4})
+    with small_card, pytest.raises(ValueError, match=f": {advice}"):
+        started(replace(settings, **flags))
 
 
 @pytest.mark.parametrize("streams", [1, 5])
