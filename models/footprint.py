@@ -1,6 +1,7 @@
 """How much memory a model's weights will take, from its config alone."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -23,13 +24,16 @@ class Footprint:
     """The outputs and inputs of those that quantisation shrinks."""
     tables: list[int] = field(default_factory=list)
     """The sizes of those that it leaves."""
+    head: tuple[int, int] = (0, 0)
+    """It is among the tables, but `--quantization int8` shrinks it too, or a copy of it if it is tied."""
+    is_tied: bool = False
 
     @classmethod
     def of(cls, config: ModelConfig) -> "Footprint":
         place = torch.device("cpu"), torch.float32
         tally = _Tally(config, RandomWeights(None, *place), Kernels(*place))
         Decoder(tally)
-        return tally.footprint
+        return replace(tally.footprint, head=(config.vocabulary, config.hidden), is_tied=tally.tied)
 
     @property
     def parameters(self) -> int:
@@ -39,7 +43,10 @@ class Footprint:
         """In bytes, with every matrix in that scheme."""
         if scheme is None:
             return self.parameters * dtype.itemsize
-        return sum(scheme.bytes_for(*shape) for shape in self.matrices) + sum(self.tables) * dtype.itemsize
+        matrices, tables = self.matrices, sum(self.tables)
+        if scheme is INT8:
+            matrices, tables = [*matrices, self.head], tables - (0 if self.is_tied else math.prod(self.head))
+        return sum(scheme.bytes_for(*shape) for shape in matrices) + tables * dtype.itemsize
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import random
 from array import array
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -82,6 +83,16 @@ def test_grammars_penalties_and_drafts_are_overlapped(tiny_model, family, monkey
         following = [span.follows for span in spans if span.follows]
         assert len(following) > 0.8 * len(spans) and any(follows.slack for follows in following)
     assert 0 < fast.core.counters.accepted_tokens < fast.core.counters.drafted_tokens
+
+
+def test_a_drafted_end_token_leaves_a_grammar_as_it_was(tiny_model):
+    grammar = Grammar("start: /(abc)+/", frozenset([0]))
+    sampling = Sampling(max_tokens=40, logit_bias={0: 5.0, **FEW}, ignore_eos=True)
+    prompt = list(b"abcabc\0\0abc\0\0" * 4)
+    asked = [Request(prompt, replace(sampling, seed=seed), grammar=grammar) for seed in range(8)]
+    plain, fast = load_model(tiny_model(), speculation=False), load_model(tiny_model(), overlap=True)
+    for request in asked:
+        assert generate_together(fast, [request])[0].tokens == generate_together(plain, [request])[0].tokens
 
 
 @pytest.mark.parametrize("logprobs", [None, 2])

@@ -9,14 +9,19 @@ import torch
 
 pytest.importorskip("triton")
 
+from pathlib import Path
+
 from simulated_cuda import CARDS, simulate
 from simulated_cuda.cards import GIB
 from simulated_cuda.workload import DIGITS, agent_scenes, play, real_sized, sampled, started, text
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
-from hotzone.kernels.reference import delta
+from hotzone.kernels.reference import Kernels, delta
 from hotzone.models import decoder
-from hotzone.models.footprint import Footprint
+from hotzone.models.families.parsing import read_config
+from hotzone.models.footprint import INT8, Footprint
+from hotzone.models.loading.builder import Builder
+from hotzone.models.loading.weights import RandomWeights
 from hotzone.server.engine import loading
 from hotzone.server.engine.execution import runner
 from hotzone.server.engine.request import MAX_LOGPROBS, Request, Sampling
@@ -232,3 +237,13 @@ def test_gpu_check_runs_to_its_end(card, tmp_path, brief_gpu_check):
     assert not {name: step["traceback"] for name, step in report.steps.items() if step.get("traceback")}
     skipped = {name for name, step in report.steps.items() if step["status"] == "skipped"}
     assert not skipped if card == 80 else "bf16/decode-128k" in skipped and "bf16/decode-1k" not in skipped
+
+
+@pytest.mark.parametrize("shape", ["Qwen3-4B", "Qwen3-8B"], ids=["tied", "untied"])
+def test_the_footprint_of_int8_weights_is_what_they_take(shape, tmp_path):
+    config = read_config(Path(real_sized(tmp_path, shape, num_hidden_layers=1).model))
+    with simulate(CARDS[24], values=False) as device, torch.inference_mode():
+        kernels = Kernels(torch.device("cuda", 0), torch.bfloat16)
+        model = decoder.Decoder(Builder(config, RandomWeights(None, kernels.device, kernels.dtype), kernels, True))
+        device.take_back()
+        assert device.memory.allocated == pytest.approx(Footprint.of(model.config).size(kernels.dtype, INT8), rel=0.06)

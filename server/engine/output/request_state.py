@@ -101,7 +101,10 @@ class RequestState(Sequence):
         draws = [self._draw(row, self.generated + ahead, counts)]
         for token in draft:
             last = draws[-1]
-            if token in self._end_tokens or (last.mask and not last.mask[token // 8] >> token % 8 & 1):
+            # llguidance cannot undo an end token, which a reply that ignores them may go on from.
+            if token in self._end_tokens or (self.request.grammar and token in self.request.grammar.end_tokens):
+                break
+            if last.mask and not last.mask[token // 8] >> token % 8 & 1:
                 break
             if self._matcher:
                 self._matcher.accept(token)
