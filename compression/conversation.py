@@ -185,13 +185,18 @@ class Conversation:
 def with_calls(messages: Sequence[Message]) -> Iterator[tuple[Message, ToolCall | None]]:
     """Each message, with the call that it answers. Ids may repeat between turns, or be missing."""
     unanswered: list[ToolCall] = []
+    by_id: dict[str | None, ToolCall] = {}
     for message in messages:
         call = None
         if message.tool_calls:
             unanswered = list(message.tool_calls)
-        elif message.role == "tool" and unanswered:
-            place = next((n for n, other in enumerate(unanswered) if other.id == message.tool_call_id), 0)
-            call = unanswered.pop(place)
+            by_id |= {one.id: one for one in unanswered if one.id}
+        elif message.role == "tool":
+            place = next((n for n, other in enumerate(unanswered) if other.id == message.tool_call_id), None)
+            # A result that comes late still answers its own call, and not one that happens to be waiting.
+            call = by_id.get(message.tool_call_id) if place is None else None
+            if call is None and unanswered:
+                call = unanswered.pop(place or 0)
         yield message, call
 
 

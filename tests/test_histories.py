@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from hotzone.compression.conversation import Conversation, Message, ToolCall
+from hotzone.compression.conversation import Conversation, Message, ToolCall, with_calls
 from hotzone.kernels.prefixes import common_length
 from hotzone.models.control_tokens import unescape
 from hotzone.models.loading.hub import locate
@@ -20,7 +20,7 @@ from hotzone.server.chat.prompt.pairing import NO_RESULT
 from hotzone.server.chat.prompt.template import ChatTemplate
 from hotzone.server.chat.service import Chat
 from hotzone.server.engine.engine import Engine
-from hotzone.server.engine.request import RequestError
+from hotzone.server.engine.request import RequestError, Sampling
 from hotzone.server.engine.settings import DEFAULT_MODEL, EngineSettings
 from hotzone.server.testing.tiny_models import byte_tokenizer
 from support import real_template, source_file, take_turn, tool
@@ -175,6 +175,22 @@ def test_parallel_results_go_by_their_ids_however_the_client_arranges_them(name)
     assert render(name, [ASK, reply, second, unnamed, ASK]) == expected
     again = render(name, [ASK, reply, second, first, reply, second, first])
     assert WORD.findall(again) == ["A1", "A2", "R1", "R2"] * 2
+
+
+def test_compression_knows_a_late_result_by_its_own_call():
+    (first, late), (second, prompt) = exchange(1), exchange(2)
+    assert [call.id for _, call in with_calls([first, second, late, prompt]) if call] == ["call_1", "call_2"]
+
+
+def test_gemmas_text_beside_a_call_is_not_computed_again(quick_engine, say):
+    chat, messages = Chat(quick_engine, real_template("gemma4_v5")), [{"role": "user", "content": "Look."}]
+    say('Looking.<|tool_call>call:look{key:<|"|>a<|"|>}<tool_call|><|tool_response>')
+    _, events = take_turn(chat, messages, list(TOOLS), sampling=Sampling(max_tokens=40))
+    finish, call = events[-2].finish, {"id": "1", "function": {"name": "look", "arguments": '{"key":"a"}'}}
+    messages.append({"role": "assistant", "content": "Looking.", "tool_calls": [call]})
+    messages.append({"role": "tool", "tool_call_id": "1", "content": "ok"})
+    report = take_turn(chat, messages, list(TOOLS))[1][-1].report
+    assert report.reused_tokens == finish.prompt_tokens + finish.generated_tokens - 1
 
 
 def test_a_fold_refers_back_to_a_result_that_the_model_has_read(quick_engine):
