@@ -33,7 +33,7 @@ class Case(NamedTuple):
     answers: list[dict[str, Any]]
 
 
-def cases(wheel: Path, each: int) -> Iterator[Case]:
+def cases(wheel: Path, each: int, skip: int) -> Iterator[Case]:
     """The same sample of each category every time."""
     for category in CATEGORIES:
         questions, answers = (
@@ -42,7 +42,7 @@ def cases(wheel: Path, each: int) -> Iterator[Case]:
         )
         pairs = list(zip(questions, answers, strict=True))
         random.Random(0).shuffle(pairs)
-        for question, answer in pairs[:each]:
+        for question, answer in pairs[skip : skip + each]:
             yield Case(question["id"], category, question["question"][0], question["function"], answer["ground_truth"])
 
 
@@ -97,10 +97,11 @@ def main() -> None:
     parser.add_argument("--replies", type=Path, required=True)
     parser.add_argument("--compare", type=Path, help="another run's replies")
     parser.add_argument("--each", type=int, default=100, help="cases of each category")
+    parser.add_argument("--skip", type=int, default=0, help="cases of each category to pass over first")
     parser.add_argument("--concurrency", type=int, default=16)
     options = parser.parse_args()
 
-    sample, is_right = list(cases(options.wheel, options.each)), checker(options.wheel)
+    sample, is_right = list(cases(options.wheel, options.each, options.skip)), checker(options.wheel)
     replies = json.loads(options.replies.read_text()) if options.replies.exists() else {}
     missing = [case for case in sample if case.id not in replies]
     with httpx.Client(base_url=options.url, timeout=None) as client, ThreadPoolExecutor(options.concurrency) as pool:

@@ -426,3 +426,10 @@ def test_drafts_go_on_inside_calls_and_a_forbidden_token_is_drawn_again(quick_mo
         assert summary(reply) == (None, "Well.", [("bash", {"command": "echo one two three; " * 6})])
         assert engine.stats().counters.accepted_tokens > 12
         assert min(masked) > 3 and (overlap or masked == [slip])
+
+
+@pytest.mark.parametrize("name", list(AROUND)[:5])
+def test_an_array_in_quotes_is_taken_out_only_where_no_string_is_allowed(chats, heard, name):
+    for tags, wanted in ('["a", 1]', ["a", 1]), ("[a] b", "[a] b"), ("{}", "{}"):
+        written = call(name, json.dumps({"text": "[1]", "tags": tags})).replace("bash", "note")
+        check(chats, heard, name, written, (None, "", [("note", {"text": "[1]", "tags": wanted})]))

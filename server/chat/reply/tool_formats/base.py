@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from hotzone.server.chat.reply.tool_formats.lark import GAP, Lark, Schema
 from hotzone.server.chat.reply.tool_formats.source import END, Reading, Source, either_way
+from hotzone.server.chat.reply.tool_formats.values import ValueReader
 from hotzone.server.engine.request import REPLY_START
 
 LINE_START = f"[{REPLY_START}\n]"
@@ -32,6 +33,10 @@ class Calls(Protocol):
         """The call that was started last is whole."""
 
 
+def parameters_of(name: str, calls: Calls) -> Schema:
+    return calls.functions[name].parameters if name in calls.functions else {}
+
+
 class CallFormat(ABC):
     opening: str
     """Starts a call."""
@@ -53,6 +58,14 @@ class CallFormat(ABC):
     def end_of_call(self) -> str:
         """A pattern for what shows that a call is over. A closing alone does not, since a value may hold one."""
         return rf"{END}|{either_way(self.closing)}\s*+(?:{END}|{either_way(self.opening)})" if self.closing else END
+
+    def read_arguments(self, source: Source, calls: Calls, name: str, identifier: str | None = None) -> Reading[bool]:
+        """Starts a call whose arguments come next as one object. Returns whether it was whole."""
+        calls.start(name, identifier)
+        reader = ValueReader(source, calls.arguments, self.end_of_call, parameters=parameters_of(name, calls))
+        if is_whole := (yield from reader.read()):
+            calls.finish()
+        return is_whole
 
     @abstractmethod
     def read(self, source: Source, calls: Calls) -> Reading[None]:

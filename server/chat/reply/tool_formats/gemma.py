@@ -17,7 +17,7 @@ from hotzone.server.chat.reply.tool_formats.lark import (
     resolved,
 )
 from hotzone.server.chat.reply.tool_formats.source import Reading, Source
-from hotzone.server.chat.reply.tool_formats.values import RAW_QUOTE, ValueReader
+from hotzone.server.chat.reply.tool_formats.values import RAW_QUOTE
 
 _CLOSING = "<tool_call|>"
 _DESCRIBED_DEPTH = 6  # a grammar follows a schema this far, which also ends recursive ones
@@ -31,11 +31,9 @@ class GemmaCalls(CallFormat):
     def read(self, source: Source, calls: Calls) -> Reading[None]:
         if not (yield from source.accept("call:")):
             return
-        if (name := (yield from source.read_word("{")).strip()) and (yield from source.peek()) == "{":
-            calls.start(name)
-            if (yield from ValueReader(source, calls.arguments, self.end_of_call).read()):
-                calls.finish()
-                yield from source.skip(" \t\r\n}")
+        name = (yield from source.read_word("{")).strip()
+        if name and (yield from source.peek()) == "{" and (yield from self.read_arguments(source, calls, name)):
+            yield from source.skip(" \t\r\n}")
 
     def strict_call(self, lark: Lark, function: Function) -> str:
         arguments = _Values(lark, function).of(function.parameters, 0)

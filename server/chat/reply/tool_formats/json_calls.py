@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hotzone.server.chat.reply.tool_formats.base import CallFormat, Calls, Function, after_tag
+from hotzone.server.chat.reply.tool_formats.base import CallFormat, Calls, Function, after_tag, parameters_of
 from hotzone.server.chat.reply.tool_formats.json_grammar import BLANK, LooseJson, strict_arguments
 from hotzone.server.chat.reply.tool_formats.lark import Lark, one_of
 from hotzone.server.chat.reply.tool_formats.source import END, SPACE, Reading, Source, either_way
@@ -49,17 +49,16 @@ def _read_object(source: Source, calls: Calls, form: CallFormat) -> Reading[bool
         yield from source.skip(SPACE + ":")
         may_stream = key in _ARGUMENT_KEYS and not (streamed or form.is_list)
         if may_stream and (known := name()) and (yield from source.peek()) == "{":
-            calls.start(known)
-            if not (streamed := (yield from ValueReader(source, calls.arguments, form.end_of_call).read())):
+            if not (streamed := (yield from form.read_arguments(source, calls, known))):
                 return False
-            calls.finish()
         else:
             fields[key] = yield from _read_value(source, form.end_of_call)
     closed = yield from source.accept("}")
     if streamed or not closed or not (known := name()):
         return streamed
     written = next((fields[key] for key in _ARGUMENT_KEYS if key in fields), None if form.bare else "null")
-    arguments = "{}" if written in ("null", '""') else repaired(inner) if (inner := _loaded(written)) else written
+    text = "{}" if written in ("null", '""') else _loaded(written) or written
+    arguments = text and repaired(text, parameters_of(known, calls))
     if not (arguments and arguments.startswith("{")):
         return False
     identifier = _loaded(fields.get("id"))
@@ -177,9 +176,7 @@ class MistralCalls(CallFormat):
         yield from source.accept("[ARGS]")
         yield from source.skip()
         if name and (yield from source.peek()) == "{":
-            calls.start(name, identifier)
-            if (yield from ValueReader(source, calls.arguments, self.end_of_call).read()):
-                calls.finish()
+            yield from self.read_arguments(source, calls, name, identifier)
 
     def strict_call(self, lark: Lark, function: Function) -> str:
         return f"{lark.exactly(function.name, '[ARGS]')} {strict_arguments(lark, function.parameters)}"

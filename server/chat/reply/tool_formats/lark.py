@@ -11,6 +11,7 @@ type Schema = dict[str, Any]
 # Exactly one space after each comma and colon, and no other white space, so that none can go on for ever.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 _MAX_REFERENCES = 8  # In a row, which also ends a circle of them.
+_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 ANY_TEXT = "/(?s:.*)/"
 GAP = r"/[ \n]{1,2}/?"
 
@@ -145,3 +146,12 @@ def alternatives(schema: Schema, root: Schema) -> list[Schema]:
 def listed_values(schema: Schema) -> list[Any] | None:
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     return values if isinstance(values, list) and values else None
+
+
+def types_of(key: str, root: Schema) -> set[str]:
+    """The types that a property may have. Empty if anything goes."""
+    kinds = set()
+    for choice in alternatives(resolved(properties_of(root).get(key), root), root):
+        kinds |= {_TYPES.get(type(value), "string") for value in listed_values(choice) or ()}
+        kinds |= {choice["type"]} if isinstance(choice.get("type"), str) else set()
+    return kinds | ({"integer"} if "number" in kinds else set())

@@ -7,6 +7,7 @@ a backslash, and a quote after which the value cannot end is a quote. Gemma's no
 import json
 import re
 
+from hotzone.server.chat.reply.tool_formats.lark import Schema, types_of
 from hotzone.server.chat.reply.tool_formats.source import END, SPACE, TOKEN_SIGN, Reading, Sink, Source, either_way
 
 RAW_QUOTE = '<|"|>'
@@ -37,11 +38,13 @@ def literal(word: str) -> str | None:
     return word if _LITERAL.fullmatch(word) else None
 
 
-def repaired(text: str) -> str | None:
+def repaired(text: str, parameters: Schema | None = None) -> str | None:
     """The JSON of a text that is one object or array, and nothing more."""
     parts: list[str] = []
     source = Source.of(text.strip())
-    is_whole = text.lstrip().startswith(("{", "[")) and _finished(ValueReader(source, parts.append).read())
+    is_whole = text.lstrip().startswith(("{", "[")) and _finished(
+        ValueReader(source, parts.append, parameters=parameters).read()
+    )
     return "".join(parts) if is_whole and not _finished(source.peek()) else None
 
 
@@ -54,9 +57,12 @@ def _finished[T](reading: Reading[T]) -> T:
 
 
 class ValueReader:
-    def __init__(self, source: Source, sink: Sink, end_of_call: str = END) -> None:
-        """`end_of_call` is a pattern for what shows, after a call's last bracket, that the call is over."""
-        self._source, self._sink = source, sink
+    def __init__(self, source: Source, sink: Sink, end_of_call: str = END, *, parameters: Schema | None = None) -> None:
+        """`end_of_call` is a pattern for what shows, after a call's last bracket, that the call is over.
+
+        `parameters` is the tool's schema, if the value is a call's arguments.
+        """
+        self._source, self._sink, self._parameters = source, sink, parameters or {}
         self._end_of_call, self._raw_quote = end_of_call, re.escape(source.spelling(RAW_QUOTE))
         self._last_brackets = rf"(?:\s*+[}}\]])++\s*+(?:{end_of_call})"
 
@@ -91,14 +97,30 @@ class ValueReader:
                 self._sink(closing)
                 return True
             lead = gap.replace(",", "") if is_first else gap if gap.count(",") == 1 else ", "
-            if opening == "{":
-                if (key := (yield from self._read_key())) is None:
-                    continue
-                lead += key
-            self._sink(lead)
+            if (key := (yield from self._read_key()) if opening == "{" else "") is None:
+                continue
+            self._sink(lead + key)
             is_first = False
-            if not (yield from self.read(depth + 1, _AFTER_MEMBER if opening == "{" else _AFTER_ITEM)):
+            reading = (
+                self._read_argument(key)
+                if key and not depth
+                else self.read(depth + 1, _AFTER_MEMBER if key else _AFTER_ITEM)
+            )
+            if not (yield from reading):
                 return False
+
+    def _read_argument(self, key: str) -> Reading[bool]:
+        """Models often put an array or an object in quotes. It is taken out where the schema allows no string."""
+        kinds = types_of(json.loads(key.rstrip(SPACE + ":")), self._parameters)
+        brackets = [
+            pair for kind, pair in (("array", "[]"), ("object", "{}")) if kind in kinds and "string" not in kinds
+        ]
+        parts: list[str] = []
+        if not brackets or (is_whole := (yield from self._read_any_string(parts.append, _AFTER_MEMBER))) is None:
+            return (yield from self.read(1))
+        text = json.loads("".join(parts)).strip() if is_whole else ""
+        self._sink((text[:1] + text[-1:] in brackets and repaired(text)) or "".join(parts))
+        return is_whole
 
     def _read_key(self) -> Reading[str | None]:
         """The key and its colon. None if no value follows, and so it is left out."""

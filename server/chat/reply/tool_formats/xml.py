@@ -15,22 +15,13 @@ from hotzone.server.chat.reply.tool_formats.lark import (
     one_of,
     properties_of,
     resolved,
+    types_of,
 )
 from hotzone.server.chat.reply.tool_formats.source import END, TOKEN_SIGN, Reading, Sink, Source, either_way
 from hotzone.server.chat.reply.tool_formats.values import escaped, literal, repaired
 
 _END = "\n</parameter>"
 _FUNCTION, _CLOSING = "<function=", "</tool_call>"
-_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-
-
-def _types(schema: Schema, root: Schema) -> set[str]:
-    """Empty if anything goes."""
-    kinds = set()
-    for choice in alternatives(schema, root):
-        kinds |= {_TYPES.get(type(value), "string") for value in listed_values(choice) or ()}
-        kinds |= {choice["type"]} if isinstance(choice.get("type"), str) else set()
-    return kinds | ({"integer"} if "number" in kinds else set())
 
 
 def _as_json(text: str, kinds: set[str]) -> str | None:
@@ -80,7 +71,7 @@ class XmlCalls(CallFormat):
             if end == ">":
                 yield from source.accept("\n")
             awaited.discard(key := key.strip())
-            lead, kinds = f'{separator}"{escaped(key)}": ', _types(resolved(properties_of(root).get(key), root), root)
+            lead, kinds = f'{separator}"{escaped(key)}": ', types_of(key, root)
             if kinds == {"string"}:
                 calls.arguments(lead + '"')
                 if not (yield from self._read_value(source, lambda text: calls.arguments(escaped(text)), awaited)):
