@@ -98,6 +98,16 @@ def test_a_built_in_tool_gets_its_own_items(steered, say, prompts, kind, argumen
     assert second.usage.input_tokens_details.cached_tokens >= first.usage.total_tokens - 1
 
 
+@pytest.mark.parametrize(
+    ("declared", "arguments"),
+    [({"type": "shell"}, {"commands": ["rm -r a/" * 30]}), ({"type": "custom", "name": "shell"}, {"input": "a " * 90})],
+)
+def test_a_built_in_or_custom_call_that_is_cut_off_is_not_streamed(steered, say, declared, arguments):
+    say(call("shell", **arguments))
+    events = steered.openai.responses.create(model="m", input=ASK, tools=[declared], max_output_tokens=40, stream=True)
+    assert [event.type for event in events] == ["response.created", "response.in_progress", "response.incomplete"]
+
+
 def test_anthropics_bash_tool_can_be_called(steered, say):
     say(call("bash", command="ls"))
     tools = [{"type": "bash_20250124", "name": "bash"}]

@@ -20,6 +20,7 @@ from hotzone.server.api.dialects.responses_request import ResponsesBody
 from hotzone.server.api.dialects.responses_tools import ARGUMENTS_FIELD, DeclaredTool, write_arguments
 from hotzone.server.api.errors import Failure
 from hotzone.server.chat.reply.events import Event, Scored
+from hotzone.server.chat.reply.parsing import is_whole
 
 router = APIRouter(route_class=TextRoute)
 
@@ -79,7 +80,11 @@ class _ResponseWriter(BlockWriter):
         return self._progress("in_progress")
 
     def opened(self, block: ContentBlock) -> Iterator[Json]:
+        return iter(()) if self._is_held(block) else self._added(block)
+
+    def _added(self, block: ContentBlock) -> Iterator[Json]:
         item: Json = self._item(block) | {"status": "in_progress"} | ({} if block.kind == "call" else {"content": []})
+        item |= {"input": ""} if self._is_custom(block) else {}
         yield self._event("output_item.added", output_index=block.index, item=item)
         if block.kind != "call":
             yield self._about(block, "content_part.added", part=self._part(block))
@@ -91,11 +96,14 @@ class _ResponseWriter(BlockWriter):
                 logprobs = list(dropwhile(lambda logprob: logprob["token"].isspace(), logprobs))
             self._logprobs[block.index] += logprobs
             yield self._about(block, "output_text.delta", delta=text, logprobs=logprobs)
-        # The input of any other kind of tool is known only once its JSON is whole.
-        elif block.kind == "reasoning" or self._tool(block).type == "function":
+        elif not self._is_held(block):
             yield self._about(block, f"{self._channel(block)}.delta", delta=text)
 
     def closed(self, block: ContentBlock) -> Iterator[Json]:
+        if self._is_held(block):
+            if not is_whole(block.text):
+                return
+            yield from self._added(block)
         item, done = self._item(block), f"{self._channel(block)}.done"
         if self._is_custom(block):
             yield self._about(block, f"{self._channel(block)}.delta", delta=item["input"])
@@ -146,6 +154,10 @@ class _ResponseWriter(BlockWriter):
     def _about(self, block: ContentBlock, name: str, /, **fields: Any) -> Json:
         fields |= {} if block.kind == "call" else {"content_index": 0}
         return self._event(name, item_id=self._item_id(block), output_index=block.index, **fields)
+
+    def _is_held(self, block: ContentBlock) -> bool:
+        """Only a function's arguments can stream. Any other call has no form until its JSON is whole."""
+        return block.kind == "call" and self._tool(block).type != "function"
 
     def _is_custom(self, block: ContentBlock) -> bool:
         return block.kind == "call" and self._tool(block).type == "custom"
