@@ -237,3 +237,12 @@ def test_a_suffix_needs_fill_in_tokens(steered, quick_engine, prompts):
         reply = Served(url).openai.completions.create(**request | {"max_tokens": 5}, logit_bias={ids["[INST]"]: 100})
     assert prompts == ["[INST]def f([ARGS]): <think>[/INST]"]
     assert (reply.choices[0].text, reply.choices[0].finish_reason) == ("", "stop")
+
+
+def test_counting_tokens_reports_what_it_passes_over(steered):
+    request = {"input": ASK, "tools": [{"type": "web_search"}]}
+    reply = steered.http.post("/v1/responses/input_tokens", json=request)
+    assert reply.headers["x-hotzone-ignored"] == "tools[web_search]"
+    request = {"messages": ASK, "output_config": {"task_budget": {"type": "tokens", "total": 9}}}
+    reply = steered.http.post("/v1/messages/count_tokens", json=request)
+    assert reply.headers["x-hotzone-ignored"] == "output_config.task_budget"

@@ -23,6 +23,11 @@ from hotzone.server.engine.request import EngineError, Finish, RequestError
 HEARTBEAT_SECONDS = 10.0
 
 
+def notices(ignored: str) -> dict[str, str]:
+    """The headers that tell a client which of its fields were passed over."""
+    return {IGNORED_HEADER: ignored} if ignored else {}
+
+
 class Writer[E](ABC):
     """A dialect's way of writing one reply. It is fed the same events whether or not it is streamed."""
 
@@ -71,7 +76,7 @@ class ReplyResponse[E](Response):
         super().__init__()
         self._events, self._writer, self._stream = events, writer, stream
         self._metrics, self._trace = server.metrics, server.trace
-        self._notices = {IGNORED_HEADER: server.trace.ignored} if server.trace.ignored else {}
+        self._notices = notices(server.trace.ignored)
         self._outcome = "cancelled"
         self._has_started = False
         self._last_sent = time.monotonic()

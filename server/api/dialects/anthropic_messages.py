@@ -28,7 +28,7 @@ from hotzone.compression.openai_format import (
 )
 from hotzone.server.api.context import Server, ThisServer
 from hotzone.server.api.dialects.bodies import TextRoute, by_type
-from hotzone.server.api.dialects.chat_body import ChatBody, respond
+from hotzone.server.api.dialects.chat_body import ChatBody, count_tokens, respond
 from hotzone.server.api.dialects.client_tools import ANTHROPIC_TOOLS, SCREEN_TOOLS, Callers, described
 from hotzone.server.api.dialects.content_blocks import BlockWriter, ContentBlock
 from hotzone.server.api.errors import Failure
@@ -166,6 +166,7 @@ class SchemaFormat(Wire):
 class OutputConfig(Wire):
     format: SchemaFormat | None = None
     effort: str | None = None
+    task_budget: Any = None
 
 
 class MessagesBody(ChatBody):
@@ -189,6 +190,8 @@ class MessagesBody(ChatBody):
         yield from (f"tools[{tool.type or tool.name}]" for tool in self.tools or () if tool.is_hosted)
         if self.thinking and self.thinking.display == "omitted":
             yield "thinking.display"
+        if self.output_config and self.output_config.task_budget:
+            yield "output_config.task_budget"
         for block in (block for message in self.messages for block in message.content):
             for part in block.content if isinstance(block, ToolResult) else [block]:
                 match part.model_extra:
@@ -242,9 +245,8 @@ async def messages(body: MessagesBody, server: ThisServer) -> Response:
 
 
 @router.post("/v1/messages/count_tokens")
-async def count_tokens(body: MessagesBody, server: ThisServer) -> Json:
-    turn = await server.chat.workers.run(lambda: body.prepare(server, read_only=True))
-    return {"input_tokens": len(turn.prompt.tokens)}
+async def input_tokens(body: MessagesBody, server: ThisServer) -> Response:
+    return await count_tokens(body, server)
 
 
 def _usage(prompt: int, reused: int, generated: int) -> Json:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from fastapi import Response
+from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from hotzone.compression.conversation import Conversation
@@ -15,7 +16,7 @@ from hotzone.server.api.context import Server
 from hotzone.server.api.dialects.bodies import GenerationBody
 from hotzone.server.api.dialects.client_tools import OPENAI_TOOLS
 from hotzone.server.api.dialects.media import as_text
-from hotzone.server.api.streaming import ReplyResponse, Writer
+from hotzone.server.api.streaming import ReplyResponse, Writer, notices
 from hotzone.server.chat.prompt.abilities import Ending
 from hotzone.server.chat.reply.events import Event
 from hotzone.server.chat.types import ChatRequest, Constraints, Turn
@@ -77,6 +78,16 @@ async def respond(body: ChatBody, server: Server, writer: Callable[[Turn], Write
         return server.chat.run(turn), writer(turn)
 
     return ReplyResponse(*await server.chat.workers.run(start), server, stream=body.stream)
+
+
+async def count_tokens(body: ChatBody, server: Server, **others: str) -> Response:
+    """The length of the prompt, beside the `others` that the dialect's answer has."""
+
+    def counted() -> Response:
+        tokens = body.prepare(server, read_only=True).prompt.tokens
+        return JSONResponse({**others, "input_tokens": len(tokens)}, headers=notices(body.ignored_names))
+
+    return await server.chat.workers.run(counted)
 
 
 # Chat completions nest the details of a tool choice and of a format one level deeper than Responses do.

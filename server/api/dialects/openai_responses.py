@@ -13,7 +13,7 @@ from hotzone.compression.conversation import ToolCall
 from hotzone.compression.openai_format import Json
 from hotzone.server.api.context import Server, ThisServer
 from hotzone.server.api.dialects.bodies import TextRoute
-from hotzone.server.api.dialects.chat_body import ToolChoice, respond
+from hotzone.server.api.dialects.chat_body import ToolChoice, count_tokens, respond
 from hotzone.server.api.dialects.content_blocks import BlockWriter, ContentBlock
 from hotzone.server.api.dialects.openai_chat import write_logprob
 from hotzone.server.api.dialects.responses_request import ResponsesBody
@@ -31,9 +31,8 @@ async def responses(body: ResponsesBody, server: ThisServer) -> Response:
 
 
 @router.post("/v1/responses/input_tokens")
-async def input_tokens(body: ResponsesBody, server: ThisServer) -> Json:
-    turn = await server.chat.workers.run(lambda: body.prepare(server, read_only=True))
-    return {"object": "response.input_tokens", "input_tokens": len(turn.prompt.tokens)}
+async def input_tokens(body: ResponsesBody, server: ThisServer) -> Response:
+    return await count_tokens(body, server, object="response.input_tokens")
 
 
 class _ResponseWriter(BlockWriter):
