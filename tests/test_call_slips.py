@@ -13,6 +13,8 @@ from hotzone.compression.openai_format import read_conversation
 from hotzone.server.chat.prompt.tools import functions_of
 from hotzone.server.chat.reply.events import Content
 from hotzone.server.chat.reply.parsing import ReplyParser, Syntax, message_of
+from hotzone.server.chat.reply.tool_formats.base import Function
+from hotzone.server.chat.reply.tool_formats.lark import Lark
 from hotzone.server.chat.reply.tool_formats.source import TOKEN_SIGN
 from hotzone.server.chat.reply.tool_formats.values import repaired
 from hotzone.server.chat.service import Chat
@@ -382,6 +384,20 @@ def test_a_strict_tool_may_have_thousands_of_properties_or_references(chats):
     chain = {str(n): {"type": "array", "items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(7000)}
     deep["function"]["parameters"]["$defs"] = chain | {"7000": {}}
     force(chats("qwen2_5"), deep, call("qwen2_5", '{"a": [[]]}'))
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_coder", "gemma4_v10"])
+def test_a_strict_grammar_grows_with_its_schema(chats, name):
+    def length(properties, **definitions):
+        lark, schema = Lark({}), {"type": "object", "properties": {"text": {"type": "string"}} | properties}
+        function = Function("bash", schema | {"$defs": definitions}, strict=True)
+        return len(lark.source(chats(name).template.adapter.call_format.strict_call(lark, function)))
+
+    names = [f"p{n}" for n in range(200)]
+    assert length({key: {"$ref": "#"} for key in names[:4]}) < 20_000
+    assert length({key: {"$ref": f"#/$defs/{key}"} for key in names}, **{key: {} for key in names}) < 100_000
+    with pytest.raises(RequestError, match="as a grammar"):
+        length({key: {"type": "integer", "$comment": "a" * 60_000} for key in names})
 
 
 def test_a_reference_to_another_property_gives_a_value_its_type(heard):

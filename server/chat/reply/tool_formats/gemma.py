@@ -50,6 +50,7 @@ class _Values:
         self._lark, self._root = lark, function.parameters
         self._string = lark.rule(f"{lark.exactly(RAW_QUOTE)} {lark.text_until(RAW_QUOTE)}")
         self._any = lark.name()
+        self._known: dict[tuple[str | int, int], str] = {}
         scalar = lark.json({"type": ["number", "boolean", "null"]}, strict=True)
         self._object = lark.rule(self._repeated("{", rf'/\w+/ ":" {self._any}', "}"))
         lark.rule(one_of([self._string, scalar, self._object, self._repeated("[", self._any, "]")]), self._any)
@@ -57,9 +58,13 @@ class _Values:
     def of(self, schema: object, depth: int) -> str:
         if depth > _DESCRIBED_DEPTH:
             return self._any
-        return self._lark.rule(
-            one_of([self._typed(one, depth) for one in alternatives(resolved(schema, self._root), self._root)])
-        )
+        # Without this, a recursive schema would get a rule for each path through it.
+        reference = schema.get("$ref") if isinstance(schema, dict) else None
+        key = reference if isinstance(reference, str) else id(schema), depth
+        if key not in self._known:
+            choices = alternatives(resolved(schema, self._root), self._root)
+            self._known[key] = self._lark.rule(one_of([self._typed(one, depth) for one in choices]))
+        return self._known[key]
 
     def _typed(self, schema: Schema, depth: int) -> str:
         lark = self._lark

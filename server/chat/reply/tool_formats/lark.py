@@ -6,12 +6,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
+from hotzone.server.engine.request import RequestError
+
 type Schema = dict[str, Any]
 
 # Exactly one space after each comma and colon, and no other white space, so that none can go on for ever.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 _MAX_REFERENCES = 8  # In a row, which also ends a circle of them.
 _TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_MAX_CHARACTERS = 10_000_000
+"""Of one grammar. References can make it far longer than its schemas."""
+_DEFINITIONS = ("$defs", "definitions")
 ANY_TEXT = "/(?s:.*)/"
 GAP = r"/[ \n]{1,2}/?"
 
@@ -22,6 +27,7 @@ class Lark:
     def __init__(self, marker_ids: Mapping[str, int]) -> None:
         self._marker_ids = marker_ids
         self._rules: list[str] = []
+        self._characters = 0
 
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules])
@@ -31,6 +37,10 @@ class Lark:
         return f"r{len(self._rules)}"
 
     def rule(self, body: str, name: str | None = None) -> str:
+        """Raises RequestError if the grammar grows too long."""
+        self._characters += len(body)
+        if self._characters > _MAX_CHARACTERS:
+            raise RequestError(f"the schemas to enforce take more than {_MAX_CHARACTERS:,} characters as a grammar")
         name = name or self.name()
         self._rules.append(f"{name}: {body}")
         return name
@@ -76,8 +86,34 @@ class Lark:
 
     def json(self, schema: Schema | bool, *, strict: bool) -> str:
         """Unless `strict`, keywords that cannot be enforced are passed over."""
-        fields = schema if isinstance(schema, dict) else {}
+        fields = _without_unused_definitions(schema) if isinstance(schema, dict) else {}
         return self.rule("%json " + json.dumps(fields | {"x-guidance": _JSON_OPTIONS | {"lenient": not strict}}))
+
+
+def _without_unused_definitions(schema: Schema) -> Schema:
+    """Each property's rule has its own copy of the definitions, so all of them in each would grow with the square."""
+    kept = {key: value for key, value in schema.items() if key not in _DEFINITIONS}
+    waiting: list[object] = list(kept.items())
+    while waiting:
+        match waiting.pop():
+            case ("$ref", str(reference)):
+                match unquote(reference).split("/"):
+                    case ["#", group, name, *_] if group in _DEFINITIONS and name in _object_at(schema, group):
+                        if name not in kept.setdefault(group, {}):
+                            kept[group][name] = schema[group][name]
+                            waiting.append(schema[group][name])
+                    case _:  # An anchor or the like may need any of them.
+                        return schema
+            case dict(fields):
+                waiting += fields.items()
+            case [*items]:
+                waiting += items
+    return kept
+
+
+def _object_at(schema: Schema, key: str) -> Schema:
+    found = schema.get(key)
+    return found if isinstance(found, dict) else {}
 
 
 def one_of(choices: list[str]) -> str:
@@ -113,7 +149,7 @@ def resolved(schema: Any, root: Schema) -> Schema:
         if not (isinstance(reference := fields.get("$ref"), str) and (target := _pointed_at(reference, root))):
             break
         fields = target
-    return fields | {key: root[key] for key in ("$defs", "definitions") if isinstance(root.get(key), dict)}
+    return fields | {key: root[key] for key in _DEFINITIONS if isinstance(root.get(key), dict)}
 
 
 def _pointed_at(reference: str, root: Schema) -> Schema | None:
@@ -126,8 +162,7 @@ def _pointed_at(reference: str, root: Schema) -> Schema | None:
 
 
 def properties_of(schema: Schema) -> Schema:
-    found = schema.get("properties")
-    return found if isinstance(found, dict) else {}
+    return _object_at(schema, "properties")
 
 
 def is_required(key: str, schema: Schema) -> bool:
