@@ -405,6 +405,13 @@ def test_a_reference_to_another_property_gives_a_value_its_type(heard):
     assert summary(heard(*xml("<parameter=command>\n42\n</parameter>\n"), tools)[0])[2] == [("bash", {"command": "42"})]
 
 
+def test_a_type_within_nested_choices_keeps_a_value_a_string(heard):
+    optional = {"anyOf": [{"anyOf": [{"not": {}}, {"type": "string"}]}, {"type": "null"}, {"$ref": "#/properties/a"}]}
+    tools = [odd({"a": optional, "b": {"allOf": [{"type": "string"}]}})]
+    written = xml("<parameter=a>\n[abc]\n</parameter>\n<parameter=b>\n42\n</parameter>\n")
+    assert summary(heard(*written, tools)[0])[2] == [("bash", {"a": "[abc]", "b": "42"})]
+
+
 def test_a_strict_tool_that_cannot_be_enforced_is_named(chats):
     tools = [odd({}, strict=True), odd({"to": LOOK_AHEAD}, strict=True, name="mail")]
     with pytest.raises(RequestError, match=r"'mail' is strict.*cannot be enforced"):

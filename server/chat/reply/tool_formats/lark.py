@@ -185,8 +185,14 @@ def listed_values(schema: Schema) -> list[Any] | None:
 
 def types_of(key: str, root: Schema) -> set[str]:
     """The types that a property may have. Empty if anything goes."""
-    kinds = set()
-    for choice in alternatives(resolved(properties_of(root).get(key), root), root):
+    kinds, waiting, seen = set[str](), [properties_of(root).get(key)], set[int]()
+    while waiting:  # Choices may be nested, as zod writes a value that is optional and nullable.
+        choice = resolved(waiting.pop(), root)
         kinds |= {_TYPES.get(type(value), "string") for value in listed_values(choice) or ()}
-        kinds |= {choice["type"]} if isinstance(choice.get("type"), str) else set()
+        stated = choice.get("type")
+        kinds |= {kind for kind in (stated if isinstance(stated, list) else [stated]) if isinstance(kind, str)}
+        for inner in map(choice.get, ("anyOf", "oneOf", "allOf")):
+            if isinstance(inner, list) and id(inner) not in seen:
+                seen.add(id(inner))
+                waiting += inner
     return kinds | ({"integer"} if "number" in kinds else set())
