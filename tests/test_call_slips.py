@@ -94,6 +94,7 @@ UNESCAPED = [
     """python -c 'print("a", "b".split(","))'""",
     """echo '{"a": "x", "b": ["y"]}'""",
     "cd C:\\Windows\\",
+    r"copy C:\Program Files\nodejs\test.js d:\temp\new\data",
 ]
 
 
@@ -130,6 +131,10 @@ SLIPS = {
     "no closing quote": ("qwen2_5", TAGGED.replace('ls"', "ls"), {}),
     "arguments in a string": ("qwen2_5", call("qwen2_5", json.dumps('{"command": "ls"}')), {}),
     "Python": ("qwen2_5", call("qwen2_5", '{"command": "ls", "a": None, "b": .5,}'), {"a": None, "b": 0.5}),
+    "no float": ("qwen2_5", call("qwen2_5", '{"command": "ls", "at": 12e4567}'), {"at": "12e4567"}),
+    "a last backslash": ("qwen2_5", call("qwen2_5", r'{"in": "C:\", "command": "ls"}'), {"in": "C:\\"}),
+    "a lone quote": ("qwen2_5", call("qwen2_5", '{"a": "5" disk", "command": "ls"}'), {"a": '5" disk'}),
+    "no path": ("qwen2_5", call("qwen2_5", r'{"a": "A:\nb\nc \d", "command": "ls"}'), {"a": "A:\nb\nc \\d"}),
     "a fraction": ("qwen2_5", call("qwen2_5", '{"command": "ls", "limit": 1/2}'), {"limit": "1/2"}),
     "markers in a value": (
         "qwen2_5",

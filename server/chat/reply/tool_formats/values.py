@@ -5,6 +5,7 @@ a backslash, and a quote after which the value cannot end is a quote. Gemma's no
 """
 
 import json
+import math
 import re
 
 from hotzone.server.chat.reply.tool_formats.lark import Schema, types_of
@@ -23,6 +24,13 @@ _AFTER_MEMBER = rf"""\s*+(?:,[\s,]*+(?:{_KEY}|[}}\]])|[}}\]{END}{TOKEN_SIGN}])|\
 _AFTER_ITEM = rf"\s*+[,}}\]{END}{TOKEN_SIGN}]"
 _AFTER_KEY = ""
 _UNCLEAR_ESCAPES = (r"\b", r"\f")
+_PLAIN_MEMBERS = r"""(?:\s*+,\s*+"\w++"\s*+:\s*+(?:"[^"]*+"|[\w.+-]++))*+"""
+_NEXT_STRING = r'\s*+,\s*+"\w'
+"""Inside a string of valid JSON this cannot come, since its quote would end the string."""
+_FOLDER = r"(?:[\w.$~()-]| (?=[A-Z(]))++"
+_PATH_SO_FAR = re.compile(rf"(?<!\w)[A-Za-z]:(\\{_FOLDER})*+\Z")
+_STRAY_IN_PATH = rf"(?:(?=[bfnrt]){_FOLDER}\\)++(?![bfnrt]|u[0-9a-fA-F]{{4}})[\w.$~(-]"
+_LONGEST_PATH = 260
 
 
 def escaped(text: str) -> str:
@@ -35,7 +43,8 @@ def literal(word: str) -> str | None:
     word = _PYTHON.get(word, word)
     if (number := _LOOSE_NUMBER.fullmatch(word)) and (number[2] or number[3]):
         word = number[1] + (number[2] or "0") + ("" if number[3] is None else f".{number[3] or 0}")
-    return word if _LITERAL.fullmatch(word) else None
+    # A commit's hash such as 12e4567 would be read as infinity, which JSON cannot hold.
+    return word if _LITERAL.fullmatch(word) and not (word[-1].isdigit() and math.isinf(float(word))) else None
 
 
 def repaired(text: str, parameters: Schema | None = None) -> str | None:
@@ -162,14 +171,14 @@ class ValueReader:
             if mark == "}":
                 string.add_text(mark)
             elif mark == quote:
-                ending = self._last_brackets if in_bare_pair else after
+                ending = _PLAIN_MEMBERS + self._last_brackets if in_bare_pair else after
                 if not ending or (yield from source.ahead(ending, in_doubt=not in_bare_pair)):
                     return string.close()
                 string.add_text(quote)
                 in_bare_pair = not in_bare_pair
             elif (yield from source.peek()) != quote:
                 yield from self._read_escape(string)
-            elif not in_escaped_pair and (yield from source.ahead(quote + self._last_brackets)):
+            elif not in_escaped_pair and (yield from source.ahead(f"{quote}(?:{self._last_brackets}|{_NEXT_STRING})")):
                 string.add_text("\\")  # It ends in a backslash, as `C:\` does.
             else:
                 string.add_text(source.take(1))
@@ -178,7 +187,11 @@ class ValueReader:
 
     def _read_escape(self, string: "_String") -> Reading[None]:
         source, letter = self._source, (yield from self._source.peek())
-        if letter and letter in '"\\/bfnrt':
+        # `C:\Users\nina` holds no line break. It takes a backslash that starts no escape to show that.
+        path = letter in tuple("bfnrt") and _PATH_SO_FAR.search(string.tail)
+        if path and (yield from source.ahead(r".[\w.-]" if path[1] else _STRAY_IN_PATH)):
+            string.add_stray_backslash()
+        elif letter and letter in '"\\/bfnrt':
             string.add_escape("\\" + source.take(1))
         elif letter == "u" and (yield from source.ahead("u[0-9a-fA-F]{4}")):
             string.add_escape("\\" + source.take(5))
@@ -196,12 +209,16 @@ class _String:
     def __init__(self, sink: Sink) -> None:
         self._sink, self._is_verbatim = sink, False
         self._held: list[tuple[str, bool]] = []
+        self.tail = ""
+        """The end of the text since the last escape."""
         sink('"')
 
     def add_text(self, text: str) -> None:
+        self.tail = (self.tail + text)[-_LONGEST_PATH:]
         self._add(escaped(text))
 
     def add_escape(self, escape: str) -> None:
+        self.tail = ""
         self._add(escape, is_unclear=escape in _UNCLEAR_ESCAPES)
 
     def add_stray_backslash(self) -> None:
