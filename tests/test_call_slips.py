@@ -46,6 +46,7 @@ def call(name, arguments):
 
 OBJECT = '{"name": "bash", "arguments": {"command": "ls"}}'
 TAGGED = call("qwen2_5", '{"command": "ls"}')
+GHOST = TAGGED.replace("bash", "ghost")
 FUNCTION = "<function=bash>\n<parameter=command>\nls\n</parameter>\n</function>"
 XML = f"<tool_call>\n{FUNCTION}\n</tool_call>"
 GEMMA = call("gemma4_v10", '{command:<|"|>ls<|"|>}')
@@ -196,6 +197,14 @@ def test_thoughts_are_told_from_calls_and_text(chats, heard, case):
         ("qwen2_5", f"Write `<tool_call>{OBJECT}</tool_call>` for that."),
         ("qwen2_5", f"It would be:\n{OBJECT}"),
         ("qwen2_5", '{"name": "Ada", "arguments": {}}'),
+        ("qwen2_5", '{"name": "bash", "version": "5.2"}'),
+        ("llama3_1", '{"name": "bash", "description": "A shell.", "parameters": {"type": "object"}}'),
+        ("qwen2_5", f"Write `it {TAGGED.replace(chr(10), '')}` for that."),
+        ("qwen2_5", f"```xml\n{TAGGED}\n```\nThat is how it looks."),
+        ("qwen2_5", f"```\n{GHOST}\n```"),
+        ("qwen2_5", f"Like this:\n~~~\n{GHOST}\n~~~"),
+        ("qwen2_5", f"1. Write:\n    ```\n    {GHOST}\n    ```"),
+        ("qwen2_5", f"Like this:\n````\n```\n{GHOST}\n```\n````"),
         ("qwen3_coder", f"Like this:\n```\n{FUNCTION}\n```"),
         ("qwen3_coder", f"{FUNCTION}\nis how it looks."),
         ("qwen3_coder", "Start with <function=bash> or\n<function=other>\n</function>"),
@@ -203,6 +212,16 @@ def test_thoughts_are_told_from_calls_and_text(chats, heard, case):
 )
 def test_prose_about_a_call_is_neither_a_call_nor_bent(chats, heard, name, text):
     check(chats, heard, name, text, (None, text, []))
+
+
+def test_a_call_after_code_or_wrapped_in_a_fence_is_a_call(chats, heard):
+    check(chats, heard, "qwen2_5", f"```ls```\n{TAGGED}\nDone.", (None, "```ls```\nDone.", LS))
+    check(chats, heard, "qwen2_5", f"```\n{TAGGED}\n```", (None, "``````", LS))
+
+
+def test_an_answer_under_a_schema_is_no_call(heard):
+    reply, _ = heard("qwen2_5", OBJECT, constraints=Constraints(schema={"type": "object"}))
+    assert summary(reply) == (None, OBJECT, [])
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,15 @@ class RequestBuilder:
             turn.request.ending == "open" or (thinking and ending.endswith(thinking.closing))
         )
         allowed = {function.name: function for function in callable_}
-        syntax = Syntax(ids, thinking, in_thought, form if functions else None, allowed, constraints.several_calls)
+        syntax = Syntax(
+            ids,
+            thinking,
+            in_thought,
+            form if functions else None,
+            allowed,
+            constraints.several_calls,
+            constraints.shapes_answer,
+        )
         visible = [*(thinking[:2] if thinking else ()), *((form.opening, *form.markers) if functions else ())]
         spellings = {ids[marker]: (TOKEN_SIGN + marker).encode() for marker in visible if marker in ids}
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from hotzone.models.control_tokens import ControlTokens
 from hotzone.models.tokenizer import TokenBytes
 from hotzone.server.chat.reply.parsing import Syntax, thought_start
+from hotzone.server.chat.reply.prose import FENCES
 from hotzone.server.chat.reply.tool_formats.base import LINE_START, CallFormat, Function
 from hotzone.server.chat.reply.tool_formats.lark import ANY_TEXT, GAP, Lark, one_of, properties_of
 from hotzone.server.chat.reply.tool_formats.source import TOKEN_SIGN
@@ -17,7 +18,8 @@ from hotzone.server.engine.request import Grammar, RequestError, Trigger
 MAX_SCHEMA_CHARACTERS = 500_000
 MAX_PROPERTIES = 5000
 """The time to compile an object grows with the square of this."""
-_FENCE = f"{LINE_START} {{0,3}}```"
+_INDENT = rf"{LINE_START}[ \t]*"
+_CODE = [(rf"{_INDENT}{fence}(?=`*[^`\n]*\n)", _INDENT + fence) for fence in FENCES]
 
 
 class Grammars:
@@ -36,7 +38,7 @@ class Grammars:
         def spelt(marker: str) -> str:
             return TOKEN_SIGN * (marker in syntax.token_markers) + marker
 
-        asides = [(_FENCE, _FENCE)]
+        asides = list(_CODE)
         if thinking := syntax.thinking:
             opening = f"(?<!`){re.escape(spelt(thinking.opening))}(?={thought_start(thinking)})"
             asides.insert(0, (opening, re.escape(spelt(thinking.closing))))

@@ -13,11 +13,12 @@ from typing import NamedTuple, NoReturn
 from hotzone.compression.conversation import Message, ToolCall
 from hotzone.server.chat.prompt.template import Thinking
 from hotzone.server.chat.reply.events import Arguments, CallStarted, Content, Reasoning, Text
-from hotzone.server.chat.reply.prose import Prose
+from hotzone.server.chat.reply.prose import FENCES, Prose
 from hotzone.server.chat.reply.tool_formats.base import CallFormat, Calls, Function
 from hotzone.server.chat.reply.tool_formats.source import END, TOKEN_SIGN, Reading, Source
 from hotzone.server.engine.output.detokenizer import StopStrings
 
+_END_OF_WRAPPING = rf"{END}|(?:{'|'.join(FENCES)})\s*+(?:{END}|{'|'.join(FENCES)})"
 _JOINED = 1000
 """Pieces that one feed gives are joined until they are this long, since each event is a message to the client."""
 
@@ -32,6 +33,8 @@ class Syntax(NamedTuple):
     functions: Mapping[str, Function]
     """Those that may be called."""
     several_calls: bool = True
+    answers_in_data: bool = False
+    """Whether the answer follows a schema or the like, and so may look like a call that lacks its opening."""
 
 
 class Halt(NamedTuple):
@@ -231,7 +234,7 @@ class ReplyParser:
         """Calls with no opening, in a thought, or shown as code. They count if they are whole and end the reply."""
         source, prose, held = self._source, self._prose, _HeldCalls(self.functions)
         is_untagged = marker != form.opening
-        if is_untagged and (prose.in_fence or not prose.at_line_start):
+        if is_untagged and (self._syntax.answers_in_data or prose.in_fence or not prose.at_line_start):
             yield from source.accept(marker)
             self._write(kind, marker)
             return
@@ -248,7 +251,9 @@ class ReplyParser:
             if is_untagged and is_closed and kind is Text:
                 return held.pass_to(self)
             yield from source.skip()
-            if (yield from source.ahead(END)) and (is_closed or not (is_data and prose.has_words)):
+            # A fence with no word before or after it is only a wrapping.
+            end = _END_OF_WRAPPING if prose.in_fence and not prose.has_words else END
+            if (yield from source.ahead(end)) and (is_closed or not (is_data and prose.has_words)):
                 return held.pass_to(self)
             if not (yield from source.ahead("|".join(re.escape(source.spelling(one)) for one in _openings(form)))):
                 break

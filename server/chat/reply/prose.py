@@ -2,23 +2,30 @@
 
 import re
 
-_FENCE = re.compile(" {0,3}```")
-_KEPT = 8  # characters from the start of a line
+FENCES = ("````", "```", "~~~")
+"""Code runs from a line that starts with one of these to the next line that starts with the same."""
+_FENCE = re.compile(rf"[ \t]*(?!`++[^`]++`)({'|'.join(FENCES)})")
+_TICKS = re.compile("`+")
+_KEPT = 200  # characters from the start of a line
 
 
 class Prose:
     def __init__(self) -> None:
         self._line = ""
         """The start of the last line, and its last character."""
-        self._in_fence = self._had_words = False
+        self._fence: str | None = None
+        self._had_words = self._in_ticks = False
 
     def add(self, text: str) -> None:
         *whole, line = (self._line + text).split("\n")
+        fresh = line if whole else text.lstrip("`") if self._line.endswith("`") else text
+        self._in_ticks = (self._in_ticks and not whole) != len(_TICKS.findall(fresh)) % 2
         self._line = line[:_KEPT] + line[_KEPT:][-1:]
         for line in whole:
-            is_fence = bool(_FENCE.match(line))
-            self._in_fence ^= is_fence
-            self._had_words |= not (is_fence or _is_blank(line))
+            fence = _FENCE.match(line[:_KEPT])
+            if fence and (not self._fence or fence[1].startswith(self._fence)):
+                self._fence = None if self._fence else fence[1]
+            self._had_words |= not (fence or _is_blank(line))
 
     @property
     def at_line_start(self) -> bool:
@@ -30,12 +37,12 @@ class Prose:
 
     @property
     def in_fence(self) -> bool:
-        return self._in_fence
+        return bool(self._fence)
 
     @property
     def is_quoting(self) -> bool:
-        """Whether what comes next is shown as code. A fence with no word before it is only a wrapping."""
-        return self._line.endswith("`") or (self._in_fence and self._had_words)
+        """Whether what comes next is shown as code."""
+        return self._in_ticks or self.in_fence
 
     @property
     def in_sentence(self) -> bool:

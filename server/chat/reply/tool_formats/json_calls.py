@@ -13,6 +13,7 @@ from hotzone.server.chat.reply.tool_formats.values import ValueReader, repaired
 from hotzone.server.engine.request import CALL_END, REPLY_START
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
+_CALL_KEYS = {"name", "type", "id", *_ARGUMENT_KEYS}
 _ARGUMENT_KEY = f'"({"|".join(_ARGUMENT_KEYS)})"'
 _TYPE = f'("type"{BLANK}:{BLANK}"function"{BLANK},{BLANK})?'  # Llama 3 often starts with this.
 _ID = r'/, "id": "[A-Za-z0-9]{9}"/?'
@@ -37,6 +38,8 @@ def _read_object(source: Source, calls: Calls, form: CallFormat) -> Reading[bool
 
     def name() -> str | None:
         value = _loaded(fields.get("name"))
+        if not fields.keys() <= _CALL_KEYS:  # It is data, such as a tool's definition or a package's.
+            return None
         return value if value and (value in calls.functions or not form.bare) else None
 
     streamed = False
