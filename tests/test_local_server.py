@@ -114,3 +114,9 @@ def test_every_refusal_is_logged_and_counted(guarded, quick_engine, caplog, monk
 def test_connect_gives_each_client_a_session_of_its_own(steered, client):
     texts = [CliRunner().invoke(app, ["connect", client, "--url", steered.url]).stdout for _ in range(2)]
     assert len({re.search(r"X-Session-ID\W+(hotzone-\w+)", text)[1] for text in texts}) == 2
+
+
+def test_a_star_that_ends_a_host_lets_in_no_other_domain():
+    access = Access(origins=["http://localhost*", "http://10.0.*.*:3000", "https://*.example.com"])
+    assert all(map(access.allows, ["http://localhost:81", "http://10.0.1.2:3000", "https://a.b.example.com"]))
+    assert not any(map(access.allows, ["http://localhost.example.org", "http://10.0.example.org:3000"]))

@@ -2,6 +2,7 @@
 
 import hashlib
 import ipaddress
+import re
 import secrets
 import socket
 from collections.abc import Collection
@@ -16,10 +17,20 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from hotzone.server.api.errors import Failure
 from hotzone.server.api.metrics import IGNORED_HEADER, Trace
 
+_OPEN_HOST = re.compile(r"https?://[^*]+\*[\d.:*]*")
+
 
 def _owner(key: str) -> str:
     """Only this goes further in. Comparing digests also takes the same time however much of a key is right."""
     return hashlib.sha256(b"hotzone key " + key.encode()).hexdigest()
+
+
+def _fits(origin: str, pattern: str) -> bool:
+    # Anyone can have a name that starts like `localhost` or `192.168.1.`, so such a host may only go on in numbers.
+    if _OPEN_HOST.fullmatch(pattern) and re.search("[^0-9.:]", origin[pattern.index("*") :]):
+        return False
+    # The brackets of an IPv6 address are no set of characters.
+    return fnmatchcase(origin, pattern.replace("[", "[[]"))
 
 
 @dataclass(frozen=True)
@@ -34,9 +45,7 @@ class Access:
     """Of the web pages that may call the server, beside its own. A `*` stands for any text."""
 
     def allows(self, origin: str | None) -> bool:
-        # The brackets of an IPv6 address are no set of characters.
-        patterns = (pattern.replace("[", "[[]") for pattern in self.origins)
-        return origin is not None and any(fnmatchcase(origin.lower(), pattern) for pattern in patterns)
+        return origin is not None and any(_fits(origin.lower(), pattern) for pattern in self.origins)
 
     @cached_property
     def owners(self) -> frozenset[str]:
