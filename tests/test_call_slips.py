@@ -264,6 +264,11 @@ def test_a_call_that_was_right_passes_the_grammar_and_comes_through_to_the_lette
         matcher.accept(token)
 
 
+def test_valid_escapes_after_a_drive_letter_are_no_path(chats):
+    arguments = json.dumps({"a": "C:\té", "b": "d:\nb\\c"})
+    assert parsed(chats("qwen2_5"), call("qwen2_5", arguments), piece=1)[0].tool_calls[0].arguments == arguments
+
+
 @functools.cache
 def _compiled(chat):
 

@@ -27,9 +27,10 @@ _UNCLEAR_ESCAPES = (r"\b", r"\f")
 _PLAIN_MEMBERS = r"""(?:\s*+,\s*+"\w++"\s*+:\s*+(?:"[^"]*+"|[\w.+-]++))*+"""
 _NEXT_STRING = r'\s*+,\s*+"\w'
 """Inside a string of valid JSON this cannot come, since its quote would end the string."""
-_FOLDER = r"(?:[\w.$~()-]| (?=[A-Z(]))++"
+_FOLDER = r"(?:[\w.$~()-]| [A-Z(])++"
 _PATH_SO_FAR = re.compile(rf"(?<!\w)[A-Za-z]:(\\{_FOLDER})*+\Z")
-_STRAY_IN_PATH = rf"(?:(?=[bfnrt]){_FOLDER}\\)++(?![bfnrt]|u[0-9a-fA-F]{{4}})[\w.$~(-]"
+_STRAY_IN_PATH = rf"(?:(?=[bfnrt]){_FOLDER}\\)++(?:[^\Wbfnrtu]|[.$~(-]|u[0-9a-fA-F]{{0,3}}+[^0-9a-fA-F])"
+"""It has no negative look-ahead, which would pass where the text has only not arrived yet."""
 _LONGEST_PATH = 260
 
 
