@@ -120,3 +120,9 @@ def test_a_star_that_ends_a_host_lets_in_no_other_domain():
     access = Access(origins=["http://localhost*", "http://10.0.*.*:3000", "https://*.example.com"])
     assert all(map(access.allows, ["http://localhost:81", "http://10.0.1.2:3000", "https://a.b.example.com"]))
     assert not any(map(access.allows, ["http://localhost.example.org", "http://10.0.example.org:3000"]))
+
+
+def test_a_pattern_with_the_default_port_lets_in_no_other_port():
+    access = Access(origins=read_origins(["http://*:80", "https://[::1]:443"]))
+    assert all(map(access.allows, ["http://example.org", "https://[::1]"]))
+    assert not any(map(access.allows, ["http://example.org:81", "https://example.org", "https://[::1]:80"]))

@@ -80,6 +80,10 @@ def test_render_shows_the_prompt_with_spelt_markers_as_text(server):
     assert rendered["token_ids"].count(2) == 2
     assert server.http.post("/tokenize", json=body).json()["tokens"] == rendered["token_ids"]
     assert chat(server, body["messages"], max_tokens=1).usage.prompt_tokens == len(rendered["token_ids"])
+    body = {"messages": [*body["messages"], {"role": "assistant", "content": "So"}], "continue_final_message": True}
+    rendered = server.http.post("/v1/chat/completions/render", json=body).json()
+    assert rendered["prompt"].endswith("So")
+    assert server.http.post("/tokenize", json=body).json()["tokens"] == rendered["token_ids"]
 
 
 def test_the_cache_reports_real_bytes(server):

@@ -18,6 +18,7 @@ from hotzone.server.api.errors import Failure
 from hotzone.server.api.metrics import IGNORED_HEADER, Trace
 
 _OPEN_HOST = re.compile(r"https?://[^*]+\*[\d.:*]*")
+_WITHOUT_PORT = re.compile(r"^http(s)?://(?:[^:]+|\[.*\])$")
 
 
 def _owner(key: str) -> str:
@@ -45,7 +46,14 @@ class Access:
     """Of the web pages that may call the server, beside its own. A `*` stands for any text."""
 
     def allows(self, origin: str | None) -> bool:
-        return origin is not None and any(_fits(origin.lower(), pattern) for pattern in self.origins)
+        if origin is None:
+            return False
+        # A browser leaves the scheme's own port out, and a pattern may spell it.
+        spellings = (
+            origin.lower(),
+            _WITHOUT_PORT.sub(lambda url: url[0] + (":443" if url[1] else ":80"), origin.lower()),
+        )
+        return any(_fits(spelling, pattern) for spelling in spellings for pattern in self.origins)
 
     @cached_property
     def owners(self) -> frozenset[str]:

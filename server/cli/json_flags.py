@@ -9,7 +9,6 @@ from typing import Any
 from hotzone.server.engine.request import RequestError, Sampling
 
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z\d+.-]*://[^\s/?#@]+")
-_DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
 _SETTINGS = {
     "temperature": float,
     "top_k": int,
@@ -23,13 +22,13 @@ _SETTINGS = {
 
 
 def read_origins(values: Iterable[str]) -> list[str]:
-    """Each value is a JSON list, or origins with commas between them. They come back as a browser writes them."""
+    """Each value is a JSON list, or origins with commas between them. They come back in lower case."""
     origins = []
     for value in values:
         for given in _parsed("--allowed-origins", value) if value.lstrip().startswith("[") else value.split(","):
             if not isinstance(given, str) or not _ORIGIN.fullmatch(origin := given.strip().lower().removesuffix("/")):
                 raise ValueError(f"--allowed-origins takes origins such as http://localhost:3000, and not {given!r}")
-            origins.append(_DEFAULT_PORT.sub(r"\1\2", origin))
+            origins.append(origin)
     return origins
 
 

@@ -15,6 +15,7 @@ from hotzone.compression.conversation import ConversationError, parse_json
 from hotzone.compression.openai_format import Wire, unsupported
 from hotzone.server.api.dialects.extras import Extras
 from hotzone.server.cache.hashing import Scope
+from hotzone.server.chat.prompt.abilities import Ending
 from hotzone.server.engine.request import RequestError, Sampling
 
 _LONG_BODY = 2**18
@@ -80,6 +81,20 @@ class Body(Wire):
 
     def scope(self, owner: str | None) -> Scope:
         return Scope(owner, self.cache_salt)
+
+
+class EndingFields(Wire):
+    """vLLM's fields for how a prompt ends."""
+
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    def ending(self) -> Ending:
+        if not self.continue_final_message:
+            return "closed" if self.add_generation_prompt is False else "reply"
+        if self.add_generation_prompt:
+            raise RequestError("continue_final_message and add_generation_prompt cannot both be true")
+        return "open"
 
 
 class GenerationBody(Body, Extras):

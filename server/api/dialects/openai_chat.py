@@ -23,7 +23,7 @@ from hotzone.compression.openai_format import (
 )
 from hotzone.models.tokenizer import TokenBytes
 from hotzone.server.api.context import Server, ThisServer
-from hotzone.server.api.dialects.bodies import OpenAIBody, TextRoute
+from hotzone.server.api.dialects.bodies import EndingFields, OpenAIBody, TextRoute
 from hotzone.server.api.dialects.chat_body import (
     ChatBody,
     OpenAIToolChoice,
@@ -33,7 +33,6 @@ from hotzone.server.api.dialects.chat_body import (
     respond,
 )
 from hotzone.server.api.streaming import Writer
-from hotzone.server.chat.prompt.abilities import Ending
 from hotzone.server.chat.reply.events import (
     Arguments,
     CallStarted,
@@ -47,7 +46,7 @@ from hotzone.server.chat.reply.events import (
 )
 from hotzone.server.chat.reply.parsing import message_of
 from hotzone.server.chat.types import ChatRequest
-from hotzone.server.engine.request import Logprob, RequestError, Sampling
+from hotzone.server.engine.request import Logprob, Sampling
 from hotzone.server.inspect.breakdown import Contents, breakdown
 
 router = APIRouter(route_class=TextRoute)
@@ -60,7 +59,7 @@ class OlderFunction(WireFunction, Verbatim):
     """A tool as it was declared before there were other kinds."""
 
 
-class ChatCompletionBody(ChatBody, OpenAIBody, WireConversation):
+class ChatCompletionBody(ChatBody, OpenAIBody, EndingFields, WireConversation):
     tool_choice: OpenAIToolChoice = None
     parallel_tool_calls: bool | None = None
     response_format: OutputFormat | None = None
@@ -73,8 +72,6 @@ class ChatCompletionBody(ChatBody, OpenAIBody, WireConversation):
     audio: Annotated[Any, unsupported(_ONLY_TEXT)] = None
     modalities: Annotated[Any, unsupported(_ONLY_TEXT, [], ["text"])] = None
     # vLLM's own fields:
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
     documents: Annotated[list[Json] | None, EMPTY_IS_ABSENT] = None
     enable_thinking: bool | None = None
     include_reasoning: bool | None = None
@@ -116,15 +113,8 @@ class ChatCompletionBody(ChatBody, OpenAIBody, WireConversation):
             if self.enable_thinking is None
             else variables | {"enable_thinking": self.enable_thinking},
             tools=self.tools or (),
-            ending=self._ending(),
+            ending=self.ending(),
         )
-
-    def _ending(self) -> Ending:
-        if not self.continue_final_message:
-            return "closed" if self.add_generation_prompt is False else "reply"
-        if self.add_generation_prompt:
-            raise RequestError("continue_final_message and add_generation_prompt cannot both be true")
-        return "open"
 
 
 @router.post("/v1/chat/completions")

@@ -13,7 +13,7 @@ from hotzone.compression.openai_format import Json, WireConversation, WireMessag
 from hotzone.models.tokenizer import encode_raw
 from hotzone.server.api.cache_state import cache_state
 from hotzone.server.api.context import Server, ThisServer
-from hotzone.server.api.dialects.bodies import Body, TextRoute
+from hotzone.server.api.dialects.bodies import Body, EndingFields, TextRoute
 from hotzone.server.api.dialects.media import as_text
 from hotzone.server.chat.prompt.limits import TokenLimit, refuse_too_large, refuse_too_much_text
 from hotzone.server.engine.request import RequestError
@@ -22,12 +22,11 @@ router = APIRouter(route_class=TextRoute)
 _STARTED = int(time.time())
 
 
-class TokenizeBody(Body):
+class TokenizeBody(Body, EndingFields):
     prompt: str | None = None
     add_special_tokens: bool = True
     messages: list[WireMessage] | None = None
     tools: list[WireTool] | None = None
-    add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
     return_token_strs: bool | None = None
 
@@ -43,7 +42,7 @@ class TokenizeBody(Body):
         conversation = WireConversation.model_construct(messages=self.messages, tools=self.tools).conversation()
         conversation = as_text(conversation)
         refuse_too_large(conversation, variables, control_tokens)
-        rendered = template.render(conversation, variables, "reply" if self.add_generation_prompt else "closed")
+        rendered = template.render(conversation, variables, self.ending())
         return control_tokens.encode(rendered, lambda text, first: limit.collect(control_tokens.pieces(text, first)))
 
 
