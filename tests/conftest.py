@@ -17,8 +17,9 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """The longest file goes first, so that the other process gets through the rest meanwhile."""
-    items.sort(key=lambda item: item.path.name != "test_gpu_path.py")
+    """The longest files go first, so that both processes end at about the same time."""
+    longest = "test_gpu_path.py", "test_against_transformers.py", "test_simulated_cards.py", "test_simulated_gpu.py"
+    items.sort(key=lambda item: item.path.name not in longest)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -88,7 +88,7 @@ def launches(card, configs):
     dtype = torch.bfloat16 if card.architecture >= 80 else torch.float16
     # No kernel runs, so no value matters, and random ones take long to make.
     blank = patch.object(torch, "randn", lambda *shape, generator=None, **options: torch.zeros(*shape, **options))
-    no_products = patch.multiple(Matmuls, linear=Mock(return_value=None), grouped=Mock(return_value=None))
+    no_products = patch.multiple(Matmuls, linear=zeros_for, grouped=Mock(return_value=None))
     with patch.object(JITFunction, "run", note), blank, no_products:
         for config in configs:
             with tempfile.TemporaryDirectory() as folder:
@@ -99,6 +99,10 @@ def launches(card, configs):
             with torch.inference_mode():
                 runner.forward([Span([0] * 100, 0, [0, 1], 1, [0, 1], {100: 0})])
     return {name: sorted(own.values(), key=size, reverse=True) for name, own in variants.items()}
+
+
+def zeros_for(matmuls, matrix, bias):
+    return lambda x: x.new_zeros(len(x), matrix.shape[0])
 
 
 def record(step):

@@ -106,7 +106,7 @@ def test_the_footprint_is_the_checkpoints_and_int8_runs(tiny_model, family):
 @pytest.mark.parametrize(
     ("gib", "advice"),
     [
-        (50, r"--quantization int8 \(33.\d GiB\), or a 4-bit checkpoint of it \(1\d.\d GiB\)$"),
+        (50, r"--quantization int8 \(32.\d GiB\), or a 4-bit checkpoint of it \(1\d.\d GiB\)$"),
         (8, r"a model of about 3.\d+ billion parameters, or of 11.\d billion in 4 bits$"),
     ],
 )

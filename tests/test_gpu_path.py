@@ -12,13 +12,18 @@ import pytest
 
 pytest.importorskip("triton")
 ROOT = Path(__file__).parent.parent
+STEPS = [
+    *("full-width/int4", "family/gemma4_text", "overlap", "sampling", "kernels", "tiers", "bytes"),
+    *("bf16/decode-1k", "bf16/prefill", "transformers"),
+]
+"""Some of each kind. The simulated cards run the others."""
 
 
 def test_gpu_check_passes_in_the_interpreter_without_a_web_framework(tmp_path):
     absent = dict.fromkeys(["fastapi", "starlette", "uvicorn", "pydantic", "prometheus_client", "llguidance"])
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update({absent})")
     path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
-    arguments = f"ARGS=--toy --minutes 60 --report {tmp_path / 'report.json'}"
+    arguments = f"ARGS=--toy --only {','.join(STEPS)} --minutes 60 --report {tmp_path / 'report.json'}"
     command = ["make", "gpu-check", f"PYTHON={sys.executable}", f"VENV={tmp_path / 'venv'}", arguments]
     run = subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
@@ -38,8 +43,8 @@ def test_every_kernel_compiles_for_real_cards():
     sources = {path.stem: path.read_text() for path in (ROOT / "kernels" / "gpu").glob("*.py")}
     del sources["linear"]  # test_gpu_matmul.py compiles the kernels that it launches.
     defined = set(re.findall(r"@triton\.jit.*\ndef (\w+)", "".join(sources.values())))
-    launched = defined & set(re.findall(r"\.(\w+)\[", "".join(sources.values())))
-    assert {"attend", "scan", "rms_norm"} <= launched
+    launched = defined & set(re.findall(r"\b(\w+)\[", "".join(sources.values())))
+    assert {"attend", "scan", "rms_norm", "sample", "search"} <= launched
     architectures = 75, 80, 86, 89, 90, 120
     assert {(b["kernel"], b["architecture"]) for b in binaries} == set(product(launched, architectures))
     for binary in binaries:

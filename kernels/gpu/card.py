@@ -1,5 +1,6 @@
 """What the kernels need to know about a card, and how one kernel follows another on it."""
 
+import os
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,9 @@ import triton.language as tl
 from triton.language.extra import cuda
 
 SMALLEST_DOT = 16
+
+# From Triton 3.10 on, a multiplication and an addition stay two instructions unless this is set, and 3.9 warns of that.
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
 
 def padded(size: int) -> int:
