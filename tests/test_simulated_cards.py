@@ -10,12 +10,14 @@ import torch
 pytest.importorskip("triton")
 
 from pathlib import Path
+from unittest.mock import patch
 
 from simulated_cuda import CARDS, simulate
 from simulated_cuda.cards import GIB
 from simulated_cuda.workload import DIGITS, agent_scenes, play, real_sized, sampled, started, text
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
+from hotzone.kernels.gpu.choice import Chooser
 from hotzone.kernels.reference import Kernels, delta
 from hotzone.models import decoder
 from hotzone.models.families.parsing import read_config
@@ -98,14 +100,15 @@ def test_a_12_gb_card_keeps_at_most_1_gib_for_neither_weights_nor_pool(tmp_path)
     ],
 )
 def test_a_second_start_tries_no_kernel_and_still_compiles_all(card, shape, tmp_path, repeated_layers_skipped):
-    settings, compiles = real_sized(tmp_path, shape), []
+    settings = real_sized(tmp_path, shape)
     for is_second in False, True:
-        with simulate(CARDS[card], values=False, cache_home=tmp_path) as device:
+        counted = patch.object(Chooser, "_try", autospec=True, side_effect=Chooser._try)
+        with simulate(CARDS[card], values=False, cache_home=tmp_path) as device, counted as trial:
             loaded = started(settings)
-            compiles.append(len(device.compiled))
             if is_second:
                 serve_the_heaviest_requests(device, loaded)
-    assert compiles[1] < compiles[0]
+            assert trial.called != is_second
+            trial.reset_mock()  # Its record of calls holds tensors of the simulated card.
 
 
 @pytest.fixture
