@@ -3,14 +3,13 @@
 import gc
 import time
 from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
-
-from pathlib import Path
-from unittest.mock import patch
 
 from simulated_cuda import CARDS, simulate
 from simulated_cuda.cards import GIB

@@ -113,9 +113,9 @@ def read_a_download_at_once(patch):
 @pytest.mark.parametrize(
     ("plant", "message"),
     [
-        (leave_an_index_on_the_host, "has tensors on the host and on the device, at .*server/engine/execution/pending"),
+        (leave_an_index_on_the_host, "has tensors on the host and on the device, at server/engine/execution/pending"),
         (upload_with_a_wait, "a blocking copy must not wait while a step is launched"),
-        (leave_the_sampler_cold, "sample, .* must not compile after the warm-up, at .*kernels/gpu/"),
+        (leave_the_sampler_cold, "sample, .* must not compile after the warm-up, at kernels/gpu/"),
         (reserve_half_of_what_steps_need, "must not run out of memory after the warm-up"),
         (read_a_download_at_once, "a download is read before the host has waited for it"),
     ],

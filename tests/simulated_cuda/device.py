@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -100,7 +100,13 @@ def call_site() -> str:
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_PROGRAM):
         frame = frame.f_back
-    return f"{frame.f_code.co_filename.rpartition('hotzone/')[2]}:{frame.f_lineno}"
+    return f"{_within_the_repository(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+@cache
+def _within_the_repository(file: str) -> str:
+    """The same name whether the sources are installed or reached through the links in `build`."""
+    return str(Path(file).resolve()).removeprefix(f"{Path(__file__).resolve().parents[2]}/")
 
 
 class Device:
