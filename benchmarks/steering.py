@@ -15,6 +15,7 @@ from hotzone.server.api.connections import HttpServer
 from hotzone.server.chat.service import Chat
 from hotzone.server.engine.engine import Engine
 from hotzone.server.engine.loading import Loaded, load
+from hotzone.server.engine.output.grammar import permits
 from hotzone.server.engine.scheduling.plan import Draw
 from hotzone.server.engine.settings import EngineSettings
 
@@ -41,7 +42,7 @@ class Steering:
                 self._scripts[draw.sequence] = self._script_for(draw.prompt) or []
             if draw.place < len(script := self._scripts[draw.sequence]):
                 drawn[row] = token = script[draw.place]
-                if draw.mask and not draw.mask[token // 8] >> token % 8 & 1:
+                if not permits(draw.mask, token):
                     raise ValueError(f"the grammar forbids token {draw.place} of the script")
 
 

@@ -114,9 +114,11 @@ def candidates(card: Card, dtype: torch.dtype, heads: AttentionShape) -> list[li
         buffers = max(1, min(buffers, room // (2 * keys * row_bytes)))
         return Shape(rows, keys, 8 if rows >= 128 or rows * row_bytes > 16384 else 4, 1 + 2 * buffers, programs)
 
-    # Without tensor cores, Triton multiplies in float32, and a large tile fits neither registers nor shared memory.
-    is_turing = 0 < card.architecture < 80
-    most_rows = min(32, 8192 // row_bytes) if is_turing else min(128, 32768 // row_bytes) if dtype.itemsize == 2 else 32
+    if 0 < card.architecture < 80:
+        # Without tensor cores, Triton multiplies in float32, and a large tile fits neither registers nor shared memory.
+        most_rows = min(32, 8192 // row_bytes)
+    else:
+        most_rows = min(128, 32768 // row_bytes) if dtype.itemsize == 2 else 32
     draft_rows = min(most_rows, padded(MAX_DECODE_TOKENS * heads.group))
     # Before Hopper, operands of a product pass through registers, which many keys at once would overfill.
     key_bytes = 16384 if card.shared_memory > 200 * 1024 else 8192

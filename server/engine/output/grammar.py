@@ -30,6 +30,11 @@ _CONTROL = b"\xff"
 """llguidance keeps tokens that start with this byte out of all text."""
 
 
+def permits(mask: bytes, token: int) -> bool:
+    """`mask` is as `Matcher.allowed` returns it."""
+    return not mask or bool(mask[token // 8] >> token % 8 & 1)
+
+
 class Matcher:
     """A grammar, and how far one reply has got in it."""
 

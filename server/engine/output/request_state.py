@@ -11,7 +11,7 @@ import numpy as np
 from hotzone.server.cache.hashing import HashedTokens
 from hotzone.server.engine.messages import Add
 from hotzone.server.engine.output.detokenizer import Detokenizer
-from hotzone.server.engine.output.grammar import Matcher, TriggeredMatcher
+from hotzone.server.engine.output.grammar import Matcher, TriggeredMatcher, permits
 from hotzone.server.engine.output.thought_budget import BudgetMatcher
 from hotzone.server.engine.request import Finish, FinishReason, Logprob, Output
 from hotzone.server.engine.scheduling.drafting import Drafter
@@ -104,7 +104,7 @@ class RequestState(Sequence):
             # llguidance cannot undo an end token, which a reply that ignores them may go on from.
             if token in self._end_tokens or (self.request.grammar and token in self.request.grammar.end_tokens):
                 break
-            if last.mask and not last.mask[token // 8] >> token % 8 & 1:
+            if not permits(last.mask, token):
                 break
             if self._matcher:
                 self._matcher.accept(token)

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hotzone.server.engine.output.grammar import Matcher
+from hotzone.server.engine.output.grammar import Matcher, permits
 from hotzone.server.engine.request import ThoughtBudget
 
 _LONGEST_CHARACTER = 4  # bytes
@@ -32,7 +32,7 @@ class BudgetMatcher(Matcher):
     def allowed(self) -> bytes:
         mask, token = self._grammar.allowed() if self._grammar else b"", self._due()
         # The grammar has the last word: the model may be in the middle of a call that it began within the thought.
-        if token is None or (mask and not mask[token // 8] >> token % 8 & 1):
+        if token is None or not permits(mask, token):
             return mask
         return (1 << token).to_bytes(-(-self._budget.vocabulary // 32) * 4, "little")
 
